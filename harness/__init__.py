@@ -1,0 +1,1 @@
+"""Test accelerator kernels against torch goldens."""

@@ -1,0 +1,78 @@
+"""What the runner asks of an engine. The runner, the verdict and the reports know no engine by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+from harness.core.dtypes import DataType
+from harness.core.finding import Finding
+
+if TYPE_CHECKING:
+    import torch
+
+    from harness.core.config import RunConfig
+    from harness.core.specs import ScalarSpec, TensorSpec
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """A place where a kernel narrows a computed value to a floating-point `dtype`, or computes in one below FP32."""
+
+    dtype: DataType
+    mode: str  # A cast mode such as "round" or "rint".
+    file: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Undefined:
+    """Elements of one output that hold no defined value.
+
+    They are a fault only where they are compared, which the verdict alone knows: it calls `explain` with the part of
+    `mask` that it compares, if there is any, and leaves those elements out of the mismatch.
+    """
+
+    mask: torch.Tensor
+    explain: Callable[[torch.Tensor], list[Finding]]
+
+
+@dataclass
+class Execution:
+    """The outcome of one launch."""
+
+    outputs: dict[str, torch.Tensor]  # On the CPU, by spec name: one for each spec with `is_output`.
+    device: str  # What it ran on, in words fit for a report.
+    findings: list[Finding] = field(default_factory=list)
+    undefined: dict[str, Undefined] = field(default_factory=dict)
+    device_time: float | None = None  # Seconds by the device's own clock. None on a simulator.
+    # Says who wrote one element of an output, and where a NaN came from. It may rerun the case: only after a failure.
+    trace: Callable[[str, tuple[int, ...]], list[Finding]] | None = None
+
+
+class Compiled(Protocol):
+    """A program that is ready to run."""
+
+    @property
+    def findings(self) -> Sequence[Finding]:
+        """Warnings of the compile."""
+
+    @property
+    def roundings(self) -> Sequence[Rounding] | None:
+        """None if the engine cannot see inside the program."""
+
+    def execute(self, tensors: Mapping[str, torch.Tensor]) -> Execution:
+        """Run on contiguous CPU `tensors`, by spec name, and leave them unchanged.
+
+        Raises `CaseError` for a fault that leaves no outputs worth comparing.
+        """
+
+
+class Engine(Protocol):
+    name: str
+
+    def compile(
+        self, program: object, tensors: Sequence[TensorSpec], scalars: Sequence[ScalarSpec], config: RunConfig
+    ) -> Compiled:
+        """`config` is fully resolved: platform, runtime, ring sizes and timeout. Raises `CaseError` with every fault."""

@@ -1,0 +1,58 @@
+"""What a run found, and where in the user's source."""
+
+import linecache
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+Kind = Literal[
+    "mismatch",
+    "vacuous",
+    "unwritten",
+    "uninitialized",
+    "out-of-bounds",
+    "race",
+    "ring",
+    "deadlock",
+    "syntax",
+    "signature",
+    "dtype",
+    "capacity",
+    "alignment",
+    "unsupported",
+    "golden",
+    "crash",
+    "timeout",
+    "device",
+]
+Severity = Literal["error", "warning"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One fault. `file` and `line` are the user's, never ours."""
+
+    kind: Kind
+    severity: Severity
+    message: str
+    file: str | None = None
+    line: int | None = None
+
+    def __str__(self) -> str:
+        label = self.kind if self.severity == "error" else f"{self.kind}, warning"
+        text = f"[{label}] {self.message}"
+        if self.file and self.line:
+            source = linecache.getline(self.file, self.line).strip()
+            text += f"\n  at {self.file}:{self.line}" + (f"\n    {source}" if source else "")
+        return text
+
+
+class CaseError(Exception):
+    """A case cannot go on. The runner turns this into a failed result; a direct call of a kernel lets it rise."""
+
+    def __init__(self, findings: Iterable[Finding]) -> None:
+        self.findings = list(findings)
+        super().__init__(self.findings)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.findings))
