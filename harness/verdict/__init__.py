@@ -1,0 +1,6 @@
+"""The verdict: run a golden once with `run_golden`, then `judge` any number of executions against it."""
+
+from harness.verdict.judgement import Verdict, judge
+from harness.verdict.reference import Reference, run_golden
+
+__all__ = ["Reference", "Verdict", "judge", "run_golden"]
