@@ -1,0 +1,1 @@
+"""Torch references: plain functions that import neither the harness nor the kernels."""
