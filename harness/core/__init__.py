@@ -1,1 +1,11 @@
 """Cases, their configuration and results, and the runner. Nothing here imports pytest machinery."""
+
+from importlib import import_module
+from typing import Any
+
+
+def __getattr__(name: str) -> Any:
+    """Upstream's `from harness.core import PTOTestCase`, and its like."""
+    if name[0].isupper() or name == "platform_to_backend":
+        return getattr(import_module("harness.core.harness"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,150 @@
+"""Settings of a run, and how those of the command line, the test and the case combine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from enum import Enum
+from numbers import Real
+
+from harness.core.names import choose
+from harness.core.platforms import (
+    ALL_PLATFORM_IDS,
+    DEFAULT_PLATFORM,
+    DEFAULT_RUNTIME,
+    ENGINES,
+    KNOWN_PLATFORM_IDS,
+    RUNTIMES,
+    BackendType,
+    platform_to_backend,
+)
+from harness.core.rings import RING_RULES, RingSetting, overlay_rings, per_ring
+
+__all__ = [
+    "BackendType",
+    "Inherited",
+    "MemoryPlanner",
+    "OptimizationStrategy",
+    "RunConfig",
+    "overlay",
+    "resolve_config",
+    "session_config",
+    "using_config",
+]
+
+
+class OptimizationStrategy(Enum):
+    Default = "Default"
+
+
+class MemoryPlanner(Enum):
+    PYPTO = 0
+    DSA_RP = 1
+    PTOAS = 2
+
+
+class Inherited(str):
+    """A platform that nobody chose for this config. It reads as a name, and yields to the platform of the test."""
+
+
+@dataclass
+class RunConfig:
+    """Upstream's fields, in upstream's order, then ours. A field left at its default inherits: see `overlay`."""
+
+    __test__ = False
+
+    platform: str = Inherited(DEFAULT_PLATFORM)
+    device_id: int = 0
+    rtol: float | None = None  # None: derived.
+    atol: float | None = None
+    strategy: OptimizationStrategy = OptimizationStrategy.Default
+    backend_type: BackendType = BackendType.Ascend910B  # Always follows from the platform.
+    dump_passes: object = False
+    save_kernels: bool = False
+    save_kernels_dir: str | None = None
+    codegen_only: bool = False
+    enable_chip_swimlane: int = 0
+    enable_dump_args: int = 0
+    enable_pmu: int = 0
+    enable_dep_gen: bool = False
+    enable_scope_stats: bool = False
+    compile_profiling: bool = False
+    diagnostic_phase: object = None
+    disabled_diagnostics: object = None
+    golden_data_dir: str | None = None
+    aicpu_thread_num: int | None = None
+    ring_task_window: RingSetting = None
+    ring_heap: RingSetting = None
+    ring_dep_pool: RingSetting = None
+    distributed_config: object = None
+    analyze_auto_scopes_for_deps: bool = False
+    memory_planner: MemoryPlanner | None = None
+    dump_ptoas_passes: bool = False
+
+    runtime: str | None = None
+    engine: str = "auto"
+    seed: int = 0
+    case_timeout: float = 600.0  # Seconds.
+    strict_findings: bool = False
+    device_ids: tuple[int, ...] | None = None  # The devices that a case may lease. None: any.
+    enable_pypto_l0c_double_buffer: bool | None = None
+
+    def __post_init__(self) -> None:
+        choose("platform", self.platform, KNOWN_PLATFORM_IDS)
+        choose("engine", self.engine, ENGINES)
+        if self.runtime is not None:
+            choose("runtime", self.runtime, RUNTIMES)
+        if self.platform in ALL_PLATFORM_IDS:
+            self.backend_type = platform_to_backend(self.platform)
+        for name, tolerance in (("rtol", self.rtol), ("atol", self.atol)):
+            if tolerance is not None and not (isinstance(tolerance, Real) and tolerance >= 0):
+                raise ValueError(f"{name} must be a number, zero or more, not {tolerance!r}")
+        if not 0 < self.case_timeout <= 1e6:
+            raise ValueError(f"case_timeout must be above 0 and at most 1e6 seconds, not {self.case_timeout!r}")
+        for key in RING_RULES:
+            per_ring(key, getattr(self, key))
+
+    def any_dfx_enabled(self) -> bool:
+        """Whether one of the real runtime's traces is asked for."""
+        traces = self.enable_chip_swimlane, self.enable_dump_args, self.enable_pmu
+        return any(traces) or self.enable_dep_gen or self.enable_scope_stats
+
+
+_DEFAULTS = {field.name: field.default for field in fields(RunConfig)}
+
+
+def overlay(below: RunConfig, above: RunConfig) -> RunConfig:
+    """A new config: `below`, with every setting that `above` changed from its default. Raises ValueError."""
+    changes = {name: value for name, default in _DEFAULTS.items() if (value := getattr(above, name)) != default}
+    changes["platform"] = below.platform if isinstance(above.platform, Inherited) else above.platform
+    for key in RING_RULES:
+        changes[key] = overlay_rings(key, getattr(below, key), getattr(above, key))
+    return replace(below, **changes)
+
+
+_ambient = [RunConfig()]
+
+
+@contextmanager
+def using_config(config: RunConfig) -> Iterator[None]:
+    """Make `config` the settings of the present test or script."""
+    _ambient.append(config)
+    try:
+        yield
+    finally:
+        _ambient.pop()
+
+
+def session_config() -> RunConfig:
+    """The settings of the present test or script, for a kernel that is called with none."""
+    return resolve_config()
+
+
+def resolve_config(*configs: RunConfig | None) -> RunConfig:
+    """The settings of the present test or script, overlaid with each of `configs`. Platform and runtime are set."""
+    resolved = _ambient[-1]
+    for config in configs:
+        if config is not None:
+            resolved = overlay(resolved, config)
+    return replace(resolved, platform=str(resolved.platform), runtime=resolved.runtime or DEFAULT_RUNTIME)

@@ -1,0 +1,112 @@
+"""Makes a case's tensors. Each depends on the seed, the case and its own name, and on nothing that ran before."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness.core.blame import blaming
+from harness.core.finding import CaseError, Finding
+from harness.core.specs import TensorSpec
+
+_RANDOM = (torch.randn, torch.rand)
+_CONSTANT = {torch.zeros: None, torch.ones: 1}
+
+
+def seed_generators(*key: object) -> None:
+    """Seed the global generators of torch, NumPy and Python from `key`."""
+    seed = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=4).digest(), "little")
+    torch.default_generator.manual_seed(seed)  # `torch.manual_seed` would also wake every device backend.
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+@contextmanager
+def preserving_generators() -> Iterator[None]:
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
+
+
+def make_inputs(specs: Sequence[TensorSpec], *key: object) -> dict[str, torch.Tensor]:
+    """Contiguous CPU tensors by name. A tensor given as `init_value` is not copied if it already is one."""
+    tensors, findings = {}, []
+    for spec in specs:
+        if callable(spec.init_value):
+            seed_generators(*key, spec.name)
+        try:
+            with blaming("signature", f"making tensor {spec.name!r} from its init_value", spec.place):
+                tensors[spec.name] = _make(spec)
+        except CaseError as error:
+            findings += error.findings
+    if findings:
+        raise CaseError(findings)
+    return tensors
+
+
+def _refuse(spec: TensorSpec, why: str) -> CaseError:
+    return CaseError([Finding("signature", "error", f"spec {spec.name!r}: {why}", *spec.place)])
+
+
+def _make(spec: TensorSpec) -> torch.Tensor:
+    shape, dtype, init = list(spec.shape), spec.dtype.torch_dtype, spec.init_value
+    if inspect.isbuiltin(init):
+        init = _CONSTANT.get(init, init)
+    if init is None:
+        # Through bytes, as torch cannot fill its narrowest floating-point types.
+        return torch.zeros(shape, dtype=torch.uint8 if dtype.itemsize == 1 else dtype).view(dtype)
+    if isinstance(init, Number | np.generic):
+        return _convert(init, spec).expand(shape).contiguous()
+    if any(init is factory for factory in _RANDOM):
+        if not dtype.is_floating_point:
+            raise _refuse(spec, f"torch.{init.__name__} cannot fill {spec.dtype}; use torch.randint in a lambda")
+        init = init(shape, dtype=dtype if dtype.itemsize > 1 else torch.float32)
+    elif callable(init):
+        init = _call(init, shape)
+    if not isinstance(init, torch.Tensor | np.ndarray | np.generic | list | tuple | range | Number):
+        raise _refuse(spec, f"its init_value gives a {type(init).__name__}, not a tensor, a list or a number")
+    tensor = _convert(init, spec)
+    if list(tensor.shape) != shape and not (tensor.ndim == 0 and all(size == 1 for size in shape)):
+        raise _refuse(spec, f"its shape is {shape}, but its init_value has shape {list(tensor.shape)}")
+    return tensor if tensor.ndim else tensor.reshape(shape)
+
+
+def _convert(value: Any, spec: TensorSpec) -> torch.Tensor:
+    dtype = spec.dtype.torch_dtype
+    if not isinstance(value, torch.Tensor):
+        array = np.asarray(value)  # Python's numbers arrive at full width, and are rounded once.
+        if spec.dtype.is_int() and array.size and not isinstance(value, np.ndarray):
+            bits = spec.dtype.get_bit()  # Either reading of the bits is let through: 0xFFFFFFFF is a fair INT32 mask.
+            if not -(2 ** (bits - 1)) <= array.min().item() <= array.max().item() < 2**bits:
+                raise _refuse(spec, f"its init_value does not fit in {spec.dtype}")
+        value = torch.from_numpy(array.copy(order="C"))
+    converted: torch.Tensor = value.detach().to("cpu", dtype).contiguous()
+    return converted
+
+
+def _call(function: Callable[..., object], shape: list[int]) -> object:
+    """Pass the shape to a callable that asks for it. `lambda n=n: ...` does not."""
+    try:
+        first = next(iter(inspect.signature(function).parameters.values()), None)
+    except ValueError:  # Written in C, as behind `partial(torch.randint, 0, 9)`: only a call can tell.
+        try:
+            return function(shape)
+        except TypeError:
+            return function()
+    if first is None or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD):
+        return function()
+    return (
+        function(shape) if first.default is first.empty or (first.name == "shape" and not first.default) else function()
+    )

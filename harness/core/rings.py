@@ -1,0 +1,88 @@
+"""Sizes of the task runtime's rings. For each ring the case's value beats the variable, which beats the default."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from harness.core.finding import Finding
+
+if TYPE_CHECKING:
+    from harness.core.config import RunConfig
+
+RING_COUNT = 4
+RingSetting = int | Sequence[int] | None
+
+
+@dataclass(frozen=True)
+class _Rule:
+    default: int
+    wording: str
+    holds: Callable[[int], bool]
+
+
+RING_RULES = {
+    "ring_task_window": _Rule(16384, "a power of two from 4 to 2**30", lambda n: 4 <= n <= 2**30 and not n & (n - 1)),
+    "ring_heap": _Rule(256 * 2**20, "a number of bytes, 1024 or more", lambda n: n >= 1024),
+    "ring_dep_pool": _Rule(16384, "a number from 4 to 2**31 - 1", lambda n: 4 <= n < 2**31),
+}
+
+
+@dataclass(frozen=True)
+class RingSizes:
+    """One size for each of the four rings. `host_build_graph` has one ring: its size is repeated."""
+
+    task_window: tuple[int, ...]
+    heap: tuple[int, ...]
+    dep_pool: tuple[int, ...]
+    findings: tuple[Finding, ...]  # Warnings about variables that were ignored.
+
+
+def per_ring(key: str, setting: object) -> tuple[int, ...]:
+    """A setting as four checked sizes, with 0 where it leaves a ring unset. Raises ValueError."""
+    if setting is None:
+        return (0,) * RING_COUNT
+    sizes = tuple(setting) if isinstance(setting, list | tuple) else (setting,) * RING_COUNT
+    if len(sizes) != RING_COUNT:
+        raise ValueError(f"{key} takes one size for all rings or {RING_COUNT} sizes, not {len(sizes)}")
+    rule = RING_RULES[key]
+    for size in sizes:
+        if type(size) is not int or not (size == 0 or rule.holds(size)):
+            raise ValueError(f"{key} must be {rule.wording}, not {size!r}")
+    return sizes
+
+
+def overlay_rings(key: str, below: RingSetting, above: RingSetting) -> RingSetting:
+    """`above`, with the rings that it leaves unset taken from `below`."""
+    if not below or not above:
+        return above or below
+    return [high or low for low, high in zip(per_ring(key, below), per_ring(key, above), strict=True)]
+
+
+def _from_variable(key: str, text: str, one_ring: bool) -> tuple[int, ...]:
+    parts = [part.strip() for part in text.split(",")]
+    if one_ring and len(parts) > 1:
+        raise ValueError("host_build_graph has one ring and takes no list")
+    if not all(re.fullmatch("[0-9]+", part) for part in parts):
+        raise ValueError("sizes are plain decimal numbers")
+    return per_ring(key, [int(part) for part in parts] if len(parts) > 1 else int(parts[0]))
+
+
+def resolve_rings(config: RunConfig) -> RingSizes:
+    one_ring = config.runtime == "host_build_graph"
+    resolved, findings = [], []
+    for key, rule in RING_RULES.items():
+        variable, ambient = f"PTO2_{key.upper()}", per_ring(key, None)
+        if text := os.environ.get(variable):
+            try:
+                ambient = _from_variable(key, text, one_ring)
+            except ValueError as error:
+                findings.append(Finding("ring", "warning", f"{variable}={text} is ignored: {error}"))
+        own = per_ring(key, getattr(config, key))
+        sizes = tuple(first or second or rule.default for first, second in zip(own, ambient, strict=True))
+        resolved.append(sizes[:1] * RING_COUNT if one_ring else sizes)
+    task_window, heap, dep_pool = resolved
+    return RingSizes(task_window, heap, dep_pool, tuple(findings))

@@ -1,0 +1,86 @@
+"""What a case passes to its program: tensors in order, then scalars."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+from harness.core.blame import Place, caller_place
+from harness.core.dtypes import DataType
+from harness.core.finding import CaseError, Finding
+from harness.core.names import choose
+
+SCALAR_CTYPES = {
+    "int64": DataType.INT64,
+    "int32": DataType.INT32,
+    "uint64": DataType.UINT64,
+    "uint32": DataType.UINT32,
+    "float": DataType.FP32,
+    "double": DataType.FP64,
+}
+
+
+@dataclass
+class TensorSpec:
+    """One tensor argument.
+
+    `init_value` is None (zeros), a number, a list, a tensor, or a callable that takes the shape or nothing.
+    """
+
+    name: str
+    shape: Sequence[int]
+    dtype: DataType
+    init_value: Any = None
+    is_output: bool = False
+    place: Place = field(default_factory=caller_place, init=False, repr=False, compare=False)  # Where it was written.
+
+    def __post_init__(self) -> None:
+        if type(self.dtype).__module__ == "torch":  # Upstream's runtime spells a spec with a torch dtype.
+            with suppress(ValueError):  # `check_specs` reports it.
+                self.dtype = DataType.from_torch(self.dtype)  # type: ignore[arg-type]
+
+
+@dataclass
+class ScalarSpec:
+    """One scalar argument. Scalars follow all the tensors."""
+
+    name: str
+    value: int | float
+    ctype: str = "int64"
+    place: Place = field(default_factory=caller_place, init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        choose("ctype", self.ctype, SCALAR_CTYPES)
+
+    @property
+    def dtype(self) -> DataType:
+        return SCALAR_CTYPES[self.ctype]
+
+
+def _fault(spec: TensorSpec | ScalarSpec) -> str | None:
+    if not isinstance(spec.name, str) or not spec.name:
+        return "its name must be a string that is not empty"
+    if isinstance(spec, ScalarSpec):
+        return None if isinstance(spec.value, Real) else f"its value must be a number, not {spec.value!r}"
+    if not isinstance(spec.shape, list | tuple) or not all(isinstance(n, Integral) and n >= 0 for n in spec.shape):
+        return f"its shape must be a list of whole numbers, zero or more, not {spec.shape!r}"
+    if not isinstance(spec.dtype, DataType):
+        return f"its dtype must be a DataType such as DataType.FP32, not {spec.dtype!r}"
+    return None
+
+
+def check_specs(tensors: Sequence[TensorSpec], scalars: Sequence[ScalarSpec]) -> None:
+    """Raise a `CaseError` that lists every malformed or repeated spec."""
+    findings, seen = [], set()
+    specs: list[TensorSpec | ScalarSpec] = [*tensors, *scalars]
+    for spec in specs:
+        fault = _fault(spec) or ("an earlier spec has the same name" if spec.name in seen else None)
+        if fault:
+            findings.append(Finding("signature", "error", f"spec {spec.name!r}: {fault}", *spec.place))
+        else:
+            seen.add(spec.name)
+    if findings:
+        raise CaseError(findings)
