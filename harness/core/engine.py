@@ -24,6 +24,7 @@ class Rounding:
     mode: str  # A cast mode such as "round" or "rint".
     file: str
     line: int
+    arithmetic: bool = False  # An op that computes in `dtype`, as opposed to a cast or a store that narrows.
 
 
 @dataclass(frozen=True)
