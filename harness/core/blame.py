@@ -16,6 +16,14 @@ _OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<")
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 
 
+def is_ours(file: str) -> bool:
+    return file.startswith(_OURS)
+
+
+def is_users(file: str) -> bool:
+    return not file.startswith((*_OURS, *_LIBRARIES))
+
+
 def user_place(frames: Iterable[tuple[FrameType, int]]) -> Place:
     """Of frames listed innermost first, the first in the user's code; failing that, the first that is not ours."""
     foreign: Place = None, None

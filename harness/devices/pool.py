@@ -1,0 +1,188 @@
+"""Leases: which device a case gets, when it may have it, and which devices are no longer trusted."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
+
+from harness.core.finding import CaseError, Finding
+from harness.devices import locks, torch_device
+from harness.devices.discovery import HOST, Device, DeviceError, ask_driver, find_devices
+from harness.devices.requirements import fits
+from harness.devices.scope import SCOPE
+from harness.devices.wire import Parcel
+from harness.devices.worker import Worker
+
+if TYPE_CHECKING:
+    from harness.core.config import RunConfig
+
+T = TypeVar("T")
+
+PROBE_TIMEOUT = 120.0
+PROBE_PAUSES = (0.0, 1.0, 4.0)  # Before each try. A card needs some seconds to recover from a killed process.
+RETRY_AFTER = 60.0  # When no device is left, those set aside this long ago get another probe.
+_PATIENCE = 1.0  # How long to wait for the device that the worker has open. Moving costs a new process and context.
+_POLL = 0.01
+
+
+def pack(job: Callable[[Device], object]) -> Parcel:
+    """Pack a job ahead of its lease, so that copying large tensors does not keep others from the device."""
+    try:
+        return Parcel.pack(job)
+    except Exception as error:
+        message = (
+            f"the program cannot be sent to the worker process: {type(error).__name__}: {error}. "
+            "Create such an object inside the callable, or at the top level of a module"
+        )
+        raise CaseError([Finding("unsupported", "error", message)]) from None
+
+
+@dataclass(frozen=True)
+class Lease:
+    """The sole use of one device."""
+
+    device: Device
+    _pool: Pool
+    _lock: int | None
+    _check: Callable[[Device], None] | None
+
+    def run(self, job: Callable[[Device], T] | Parcel, *, timeout: float | None, worker_key: object = None) -> T:
+        """Call `job(device)` in the worker. Jobs with different keys never share a process. Raises CaseError."""
+        worker = self._pool.worker
+        worker.bind(None if self.device == HOST else self.device, worker_key)
+        held = [] if self._lock is None else [self._lock]
+        with contextlib.nullcontext(job) if isinstance(job, Parcel) else pack(job) as parcel:
+            try:
+                result: T = worker.run(parcel, self.device, timeout, self._check, held)
+            except CaseError as error:
+                if any(finding.kind in ("crash", "timeout", "device") for finding in error.findings):
+                    self._pool.probed.discard(self.device)
+                raise
+        return result
+
+    def replace_worker(self) -> None:
+        """For a job that ended well but may have damaged its process."""
+        self._pool.worker.stop()
+
+
+class Pool:
+    """This process's worker, and what it has learnt of the devices."""
+
+    def __init__(self) -> None:
+        self.worker = Worker()
+        self.probed: set[Device] = set()
+        self.set_aside: dict[Device, tuple[float, str]] = {}  # When, and why.
+        self._turn = threading.RLock()
+        self._held: Lease | None = None
+
+    @contextlib.contextmanager
+    def lease(self, devices: Sequence[Device], *, through_torch: bool) -> Iterator[Lease]:
+        with self._turn:
+            outer = self._held
+            if outer is not None and outer.device in devices:  # Waiting for our own lock would never end.
+                yield outer
+                return
+            self.worker.start()
+            while True:
+                with self._first_free(self._usable(devices)) as (device, lock):
+                    held = Lease(device, self, lock, torch_device.probe if through_torch else None)
+                    if self._passes_probe(held):
+                        self._held = held
+                        try:
+                            yield held
+                        finally:
+                            self._held = outer
+                        return
+
+    def reset(self) -> None:
+        self.worker.close()
+        self.probed.clear()
+        self.set_aside.clear()
+
+    def _usable(self, devices: Sequence[Device]) -> list[Device]:
+        usable = [device for device in devices if device not in self.set_aside] or [
+            device for device in devices if time.monotonic() - self.set_aside[device][0] > RETRY_AFTER
+        ]
+        if not usable:
+            reasons = [f"{device}: {self.set_aside[device][1]}" for device in devices]
+            raise _no_device("\n".join(["every device has failed its probe", *reasons]))
+        # Only a hint, which spreads xdist's workers at the start. The locks decide.
+        first = int(re.sub(r"\D", "", os.environ.get("PYTEST_XDIST_WORKER", "")) or 0) % len(usable)
+        return usable[first:] + usable[:first]
+
+    @contextlib.contextmanager
+    def _first_free(self, devices: Sequence[Device]) -> Iterator[tuple[Device, int | None]]:
+        home = [device for device in devices if device == self.worker.device and device.family != "cpu"]
+        began = time.monotonic()
+        while True:
+            for device in home if home and time.monotonic() - began < _PATIENCE else [*home, *devices]:
+                if device.lock_name is None:
+                    yield device, None
+                    return
+                try:
+                    lock = locks.try_lock(device.lock_name)
+                except DeviceError as error:
+                    raise _no_device(str(error)) from None
+                if lock is not None:
+                    try:
+                        yield device, lock
+                    finally:
+                        locks.unlock(lock)
+                    return
+            time.sleep(_POLL)
+
+    def _passes_probe(self, held: Lease) -> bool:
+        """A device is probed before this process first uses it, and again after each fault on it."""
+        device = held.device
+        if device.family == "cpu" or device in self.probed:
+            return True
+        for pause in PROBE_PAUSES:
+            time.sleep(pause)
+            try:
+                if held._check:
+                    held.run(held._check, timeout=PROBE_TIMEOUT)
+                else:
+                    ask_driver("probe-ascend", str(device.index))
+            except (CaseError, DeviceError) as error:
+                reason = str(error)
+            else:
+                self.probed.add(device)
+                self.set_aside.pop(device, None)
+                return True
+        self.set_aside[device] = time.monotonic(), reason
+        return False
+
+
+def _no_device(message: str) -> CaseError:
+    return CaseError([Finding("device", "error", message)])
+
+
+POOL = Pool()
+atexit.register(POOL.reset)
+
+
+def start_worker() -> None:
+    """Let the worker start in the background, while this process compiles and computes the golden."""
+    POOL.worker.prepare()
+
+
+def lease(config: RunConfig, *, host: bool = False) -> contextlib.AbstractContextManager[Lease]:
+    """Wait for a free, sound device of `config`. With `host`, take none: the worker alone. Raises CaseError."""
+    if host:
+        return POOL.lease([HOST], through_torch=False)
+    ids = config.device_ids or ((config.device_id,) if config.device_id else None)
+    try:
+        devices = find_devices(config.platform, ids)
+    except DeviceError as error:
+        raise _no_device(str(error)) from None
+    wanted = SCOPE.get().archs
+    fitting = [device for device in devices if all(fits(device.arch, names) for names in wanted)]
+    # A marker that no device fits has skipped the test already, unless this case names another platform.
+    return POOL.lease(fitting or devices, through_torch=config.platform in ("cuda", "npu"))

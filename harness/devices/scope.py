@@ -1,0 +1,15 @@
+"""What the present test adds to a case's configuration. The plugin sets it; a script leaves it empty."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Scope:
+    module: str | None = None  # The test's module, whose import may register torch ops.
+    archs: tuple[tuple[str, ...], ...] = ()  # One entry an `arch` marker: a leased device fits a name of each.
+    on_not_built: Callable[[str], None] | None = None  # Told when a launch finds no binary for the chip.
+
+
+SCOPE = ContextVar("scope", default=Scope())  # noqa: B039 (frozen)

@@ -1,0 +1,152 @@
+"""The native engine: any Python callable, on a torch device, in the worker process."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from harness.core.blame import Place, definition_place
+from harness.core.engine import Execution, Undefined
+from harness.core.finding import CaseError, Finding, Kind
+from harness.devices import lease, pack, start_worker
+
+if TYPE_CHECKING:
+    import torch
+
+    from harness.core.config import RunConfig
+    from harness.core.specs import ScalarSpec, TensorSpec
+    from harness.devices.launch import Launch, Outcome
+    from harness.devices.timing import LaunchTimes
+
+_SHOWN_RANGES = 4
+
+
+class NativeEngine:
+    name = "native"
+
+    def compile(
+        self, program: object, tensors: Sequence[TensorSpec], scalars: Sequence[ScalarSpec], config: RunConfig
+    ) -> NativeProgram:
+        if not callable(program):
+            raise CaseError([Finding("signature", "error", f"a {type(program).__name__} is not callable")])
+        place = _place_of(program)
+        _check_arity(program, [spec.name for spec in tensors] + [spec.name for spec in scalars], place)
+        if not config.codegen_only:
+            start_worker()
+        return NativeProgram(program, tensors, scalars, config, place)
+
+
+def _place_of(program: object) -> Place:
+    while isinstance(program, functools.partial):
+        program = program.func
+    place = definition_place(program)
+    return place if place[0] else definition_place(type(program).__call__)
+
+
+def _check_arity(program: Callable[..., object], names: list[str], place: Place) -> None:
+    try:
+        signature = inspect.signature(program, follow_wrapped=False)
+    except (TypeError, ValueError):  # A built-in may have none. A wrong call then fails in the worker.
+        return
+    try:
+        signature.bind(*names)
+    except TypeError as error:
+        message = f"the callable takes {signature}, and the case passes ({', '.join(names)}): {error}"
+        raise CaseError([Finding("signature", "error", message, *place)]) from None
+
+
+@dataclass(frozen=True)
+class NativeProgram:
+    function: Callable[..., object]
+    specs: Sequence[TensorSpec]
+    scalars: Sequence[ScalarSpec]
+    config: RunConfig
+    place: Place
+    findings: Sequence[Finding] = ()
+    roundings: None = None
+
+    def execute(self, tensors: Mapping[str, torch.Tensor]) -> Execution:
+        with self._blaming_function(), pack(self._launch(tensors).check) as job, lease(self.config) as held:
+            outcome: Outcome = held.run(job, timeout=self.config.case_timeout, worker_key="native")
+            if outcome.stray_writes:  # It may have written further than the guards reach.
+                held.replace_worker()
+        names = {*outcome.unwritten, *outcome.from_poison, *outcome.from_guards}
+        undefined = {name: self._undefined(name, outcome) for name in names}
+        return Execution(outcome.outputs, str(held.device), list(self._stray_writes(outcome)), undefined)
+
+    def time_launches(self, tensors: Mapping[str, torch.Tensor], *, rounds: int, warmup: int) -> LaunchTimes:
+        """Time the callable under one lease, with one copy of the inputs. The timeout applies to each launch."""
+        timed = functools.partial(self._launch(tensors).time, rounds=rounds, warmup=warmup)
+        with self._blaming_function(), pack(timed) as job, lease(self.config) as held:
+            return held.run(job, timeout=self.config.case_timeout, worker_key="native")
+
+    def _launch(self, tensors: Mapping[str, torch.Tensor]) -> Launch:
+        from harness.devices.launch import Argument, Launch
+
+        arguments = []
+        for spec in self.specs:
+            tensor = tensors[spec.name]
+            initial = None if spec.is_output and spec.init_value is None else tensor
+            arguments.append(Argument(spec.name, tuple(tensor.shape), tensor.dtype, initial, spec.is_output))
+        return Launch(self.function, arguments, [spec.value for spec in self.scalars])
+
+    @contextmanager
+    def _blaming_function(self) -> Iterator[None]:
+        """A fault with no line of the user's on its stack, as a GPU's is, points at the callable."""
+        try:
+            yield
+        except CaseError as error:
+            file, line = self.place
+            raise CaseError(f if f.file else replace(f, file=file, line=line) for f in error.findings) from None
+
+    def _stray_writes(self, outcome: Outcome) -> Iterator[Finding]:
+        for spec in self.specs:
+            for count, first, last in outcome.stray_writes.get(spec.name, ()):
+                side = "before the start" if first < 0 else "past the end"
+                where = f"index {first}" if first == last else f"indices {first} to {last}"
+                message = f"{count} element(s) written {side} of {spec.name} {list(spec.shape)}, at flat {where}"
+                yield Finding("out-of-bounds", "error", message, *self.place)
+
+    def _undefined(self, name: str, outcome: Outcome) -> Undefined:
+        never = "were never written"
+        if outcome.returned_tensor and name in outcome.unwritten and outcome.unwritten[name].all():
+            never += " (what the callable returns is ignored: it must write its outputs in place)"
+        stale = "come from reading an output before writing it (an output with no init_value starts undefined)"
+        table: list[tuple[Kind, dict[str, torch.Tensor], str]] = [
+            ("unwritten", outcome.unwritten, never),
+            ("uninitialized", outcome.from_poison, stale),
+            ("out-of-bounds", outcome.from_guards, "come from reading outside a tensor"),
+        ]
+        causes = [(kind, masks[name], words) for kind, masks, words in table if name in masks]
+
+        def explain(compared: torch.Tensor) -> list[Finding]:
+            return [
+                Finding(
+                    kind, "error", f"{name}: {count} of {mask.numel()} elements {words}: {_ranges(part)}", *self.place
+                )
+                for kind, mask, words in causes
+                if (count := int((part := mask & compared).sum()))
+            ]
+
+        return Undefined(functools.reduce(lambda a, b: a | b, (mask for _, mask, _ in causes)), explain)
+
+
+def _ranges(mask: torch.Tensor) -> str:
+    """The set elements as slices: a few boxes, peeled off in order."""
+    import numpy
+
+    rest, boxes = mask.reshape(mask.shape or (1,)).clone(), []
+    while rest.any() and len(boxes) < _SHOWN_RANGES:
+        corner = [int(i) for i in numpy.unravel_index(rest.numpy().argmax(), rest.shape)]
+        box = [slice(index, index + 1) for index in corner]
+        for axis in reversed(range(rest.dim())):
+            box[axis] = slice(corner[axis], None)
+            whole = rest[tuple(box)].movedim(axis, 0).reshape(rest.shape[axis] - corner[axis], -1).all(dim=1)
+            box[axis] = slice(corner[axis], corner[axis] + int(whole.cumprod(0).sum()))
+        rest[tuple(box)] = False
+        boxes.append(f"[{', '.join(f'{s.start}:{s.stop}' for s in box)}]")
+    return ", ".join(boxes) + (" and more" if rest.any() else "")
