@@ -1,6 +1,6 @@
 """Test accelerator kernels against torch goldens.
 
-Names are imported on first use, so that loading the pytest plugin costs a project nothing.
+Names are imported on first use, so that loading the pytest plugin costs a project nothing. PYTEST_DONT_REWRITE
 """
 
 from importlib import import_module

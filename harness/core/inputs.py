@@ -107,6 +107,5 @@ def _call(function: Callable[..., object], shape: list[int]) -> object:
             return function()
     if first is None or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD):
         return function()
-    return (
-        function(shape) if first.default is first.empty or (first.name == "shape" and not first.default) else function()
-    )
+    asks = first.default is first.empty or (first.name == "shape" and first.default is None)
+    return function(shape) if asks else function()

@@ -29,6 +29,7 @@ RING_RULES = {
     "ring_heap": _Rule(256 * 2**20, "a number of bytes, 1024 or more", lambda n: n >= 1024),
     "ring_dep_pool": _Rule(16384, "a number from 4 to 2**31 - 1", lambda n: 4 <= n < 2**31),
 }
+RING_VARIABLES = {key: f"PTO2_{key.upper()}" for key in RING_RULES}
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def resolve_rings(config: RunConfig) -> RingSizes:
     one_ring = config.runtime == "host_build_graph"
     resolved, findings = [], []
     for key, rule in RING_RULES.items():
-        variable, ambient = f"PTO2_{key.upper()}", per_ring(key, None)
+        variable, ambient = RING_VARIABLES[key], per_ring(key, None)
         if text := os.environ.get(variable):
             try:
                 ambient = _from_variable(key, text, one_ring)

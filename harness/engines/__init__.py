@@ -19,7 +19,10 @@ class NoEngine(ValueError):
 
 def uses_standin(requested: str) -> bool:
     """Whether, under this `--engine`, `import pypto` should give our stand-in."""
-    from harness.standin import real_toolchain_present
+    try:
+        from harness.standin import real_toolchain_present
+    except ImportError:
+        return True
 
     return requested == "embedded" or (requested != "pypto" and not real_toolchain_present())
 

@@ -1,1 +1,12 @@
-"""The pytest plugin."""
+"""The pytest plugin: one module a concern. A later module's hook wrappers enclose an earlier one's."""
+
+pytest_plugins = [
+    "harness.plugin.options",
+    "harness.plugin.session",
+    "harness.plugin.collection",
+    "harness.plugin.placement",
+    "harness.plugin.fixtures",
+    "harness.plugin.threads",
+    "harness.plugin.summary",
+    "harness.plugin.replay",
+]

@@ -1,0 +1,46 @@
+"""The `pto-harness` command.
+
+Each subcommand is a module, imported only when it is chosen, with `add_arguments(parser)` and `run(args) -> int`.
+One that sets `TAKES_EXTRA` gets the arguments that it does not know as `args.extra`.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from harness.core.names import choose
+
+COMMANDS = {
+    "replay": ("harness.replay", "rerun a failed test on the inputs that it saved"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    top = argparse.ArgumentParser(
+        prog="pto-harness",
+        description="Test accelerator kernels against torch goldens. Tests themselves are run by pytest.",
+        epilog="commands:\n" + "\n".join(f"  {name:10}{text}" for name, (_, text) in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    top.add_argument("--version", action="version", version=f"%(prog)s {version('pto-harness')}")
+    top.add_argument("command", metavar="COMMAND", help="see `pto-harness COMMAND --help`")
+    try:
+        name = choose("command", top.parse_args(words[:1] or ["--help"]).command, COMMANDS)
+    except ValueError as error:
+        top.error(str(error))
+    home, description = COMMANDS[name]
+    command = import_module(home)
+    parser = argparse.ArgumentParser(prog=f"pto-harness {name}", description=description, allow_abbrev=False)
+    command.add_arguments(parser)
+    if getattr(command, "TAKES_EXTRA", False):
+        args, extra = parser.parse_known_args(words[1:])
+        args.extra = extra
+    else:
+        args = parser.parse_args(words[1:])
+    try:
+        return int(command.run(args))
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,115 @@
+"""Collects each entry of a class's `CASES` as a test of its own."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from harness.core.platforms import NATIVE_PLATFORM_IDS
+from harness.plugin.session import settings
+
+if TYPE_CHECKING:
+    from harness.core.case import PTOTestCase
+    from harness.core.case_list import Entry
+    from harness.core.runner import TestRunner
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(collector: pytest.Module | pytest.Class, name: str, obj: object) -> CaseList | None:
+    base = getattr(sys.modules.get("harness.core.case"), "PTOTestCase", None)  # Not imported: nothing derives from it.
+    if base is None or not issubclass(type(obj), type):
+        return None
+    cls: Any = obj
+    if not issubclass(cls, base) or not hasattr(cls, "CASES") or vars(cls).get("__test__") is False:
+        return None
+    # An abstract or imported class that this module derives from only lends its cases.
+    if inspect.isabstract(cls) and cls.__subclasses__():
+        return None
+    here = collector.module.__name__
+    if cls.__module__ != here and any(derived.__module__ == here for derived in cls.__subclasses__()):
+        return None
+    return CaseList.from_parent(collector, name=name, case_class=cls)
+
+
+class CaseList(pytest.Collector):
+    def __init__(self, *, case_class: type[PTOTestCase], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.case_class = case_class
+        for base in reversed(case_class.__mro__):
+            marks = vars(base).get("pytestmark", [])
+            for mark in marks if isinstance(marks, list) else [marks]:
+                self.own_markers.append(getattr(mark, "mark", mark))
+                self.keywords[mark.name] = mark
+
+    @cached_property
+    def line(self) -> int:
+        """Counted from 0. That of its first method, as finding the class itself means parsing the whole file."""
+        codes = [value.__code__ for value in vars(self.case_class).values() if inspect.isfunction(value)]
+        return min((code.co_firstlineno for code in codes if Path(code.co_filename) == self.path), default=1) - 1
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, self.line, self.name
+
+    def collect(self) -> Iterator[CaseItem]:
+        from harness.core.case_list import read_entries
+
+        try:
+            entries = read_entries(self.case_class.CASES)
+        except ValueError as error:
+            raise self.CollectError(f"{self.path}: {self.name}.{error}") from None
+        asked = settings(self.config).platforms
+        native = sum(platform in NATIVE_PLATFORM_IDS for platform in asked)
+        several_fit = max(native, len(asked) - native) > 1
+        for entry in entries:
+            for platform in asked if several_fit else [None]:
+                name = f"{entry.name}[{platform}]" if platform else entry.name
+                yield CaseItem.from_parent(self, name=name, entry=entry, platform=platform)
+
+
+class CaseItem(pytest.Function):
+    """A `Function`, so that autouse fixtures and other plugins treat it as any test."""
+
+    parent: CaseList
+
+    def __init__(self, *, entry: Entry, platform: str | None, **kwargs: Any) -> None:
+        self.entry, self.platform = entry, platform
+
+        def run_case(test_runner: TestRunner) -> None:
+            self._run(test_runner)
+
+        run_case.__doc__ = kwargs["parent"].case_class.__doc__
+        super().__init__(callobj=run_case, originalname=entry.name, **kwargs)
+        if entry.platforms is not None:
+            self.add_marker(pytest.mark.platforms(entry.platforms))
+        if entry.manual:
+            self.add_marker(pytest.mark.manual if entry.manual is True else pytest.mark.manual(entry.manual))
+        if entry.config.runtime:
+            self.add_marker(pytest.mark.runtime(entry.config.runtime))
+        for mark in entry.marks:
+            if not isinstance(mark, pytest.MarkDecorator):
+                raise self.parent.CollectError(f"{self.nodeid}: `marks` takes pytest marks, not {mark!r}")
+            self.add_marker(mark)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, self.parent.line, f"{self.parent.name}.{self.name}"
+
+    def _run(self, runner: TestRunner) -> None:
+        from harness.core.blame import blaming
+        from harness.core.case_list import build_case
+        from harness.core.finding import CaseError
+
+        try:
+            with blaming("signature", f"making {self.parent.name}", (str(self.path), self.parent.line + 1)):
+                case = build_case(self.parent.case_class, self.entry)
+        except CaseError as error:
+            failure: str | None = str(error)
+        else:
+            failure = runner.run(case).error
+        if failure:
+            pytest.fail(failure, pytrace=False)

@@ -1,0 +1,146 @@
+"""The fixtures, and the ledger that carries the cases of a test to its reports."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Generator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from harness.core.config import RunConfig
+from harness.core.platforms import DEFAULT_RUNTIME, SIM_PLATFORM_IDS
+from harness.plugin.placement import placement
+from harness.plugin.session import settings, uses_harness
+
+if TYPE_CHECKING:
+    from harness.core.result import CaseRun
+    from harness.core.runner import TestRunner
+    from harness.plugin.watched import WatchedResult
+
+
+@dataclass
+class _Failure:
+    index: int
+    run: CaseRun
+    result: WatchedResult
+    record: dict[str, Any]
+
+
+class Ledger:
+    """The cases of the present test. Only a failed one keeps its tensors, and only until the test is reported."""
+
+    item: pytest.Item
+
+    def start(self, item: pytest.Item) -> None:
+        self.item, self.count = item, 0
+        self.records: list[dict[str, Any]] = []
+        self.failures: list[_Failure] = []
+
+    def add(self, run: CaseRun, result: WatchedResult) -> None:
+        self.records.append(run.record())
+        if not run.result.passed:
+            self.failures.append(_Failure(self.count, run, result, self.records[-1]))
+        self.count += 1
+
+    def fail_if_unread(self) -> None:
+        unread = [failure.run.result.error or "" for failure in self.failures if not failure.result.was_read]
+        if unread:
+            head = "A case failed, and the test never looked at its result. Add `assert result.passed, result.error`."
+            pytest.fail("\n".join([head, *unread]), pytrace=False)
+
+
+_LEDGER = pytest.StashKey[Ledger]()
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.stash[_LEDGER] = Ledger()
+
+
+@pytest.fixture(scope="session")
+def test_config(pytestconfig: pytest.Config) -> RunConfig:
+    """The command line's settings, as a RunConfig."""
+    return replace(settings(pytestconfig).config)
+
+
+@pytest.fixture(scope="session")
+def test_runner(pytestconfig: pytest.Config, test_config: RunConfig) -> TestRunner:
+    """`test_runner.run(case)` compiles, executes and compares a PTOTestCase, and returns a RunResult."""
+    from harness.plugin.watched import WatchedRunner
+
+    settings(pytestconfig).active = True  # It may have been asked for by `getfixturevalue`.
+    return WatchedRunner(test_config, pytestconfig.stash[_LEDGER])
+
+
+@pytest.fixture(scope="session")
+def device_ids(pytestconfig: pytest.Config) -> list[int]:
+    """The ids of --device; without it, those of the cards found, or [0] where no card is used."""
+    chosen = settings(pytestconfig)
+    cards = [p for p in chosen.platforms if p not in (*SIM_PLATFORM_IDS, "cpu") and chosen.engines[p] != "embedded"]
+    if chosen.config.device_ids or not cards or chosen.config.codegen_only:
+        return list(chosen.config.device_ids or [0])
+    from harness.devices import find_devices
+
+    return [device.index for device in find_devices(cards[0])]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
+    item.config.stash[_LEDGER].start(item)
+    if uses_harness(item) and "torch" in sys.modules:
+        from harness.core.inputs import seed_generators
+
+        # For tensors that the test or a constructor draws. The folder is left out, as it depends on pytest's rootdir.
+        seed_generators(settings(item.config).config.seed, item.path.name, test_name(item))
+    return (yield)
+
+
+def test_name(item: pytest.Item) -> str:
+    """The test's id within its file, the same whatever the platforms."""
+    name = item.nodeid.partition("::")[2]
+    platform = getattr(item, "platform", None)
+    return name.removesuffix(f"[{platform}]") if platform else name
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    yield
+    item.config.stash[_LEDGER].fail_if_unread()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
+    yield
+    item.config.stash[_LEDGER].fail_if_unread()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    ledger = item.config.stash[_LEDGER]
+    if getattr(ledger, "item", None) is not item or not (uses_harness(item) or ledger.count):
+        return report
+    records: list[dict[str, Any]] = []
+    if not (report.when == "setup" and report.passed):  # A fixture's cases belong to the test that follows.
+        for failure in ledger.failures if report.failed else ():
+            item.config.hook.pytest_harness_failure(
+                item=item, run=failure.run, index=failure.index, record=failure.record
+            )
+            _append_failure(report, failure.record)
+        records, ledger.records, ledger.failures = ledger.records, [], []
+    config = placement(item).config
+    engine = settings(item.config).engines[config.platform]
+    runtime = None if engine == "native" else config.runtime or DEFAULT_RUNTIME
+    facts = {"engine": engine, "platform": config.platform, "runtime": runtime, "cases": records}
+    report.harness = facts  # type: ignore[attr-defined]  # pytest and xdist carry a report's attributes along.
+    return report
+
+
+def _append_failure(report: pytest.TestReport, record: dict[str, Any]) -> None:
+    """Show the findings, unless the test's own message already has, and how to replay them."""
+    shown = report.longreprtext
+    lines = [] if all(line.strip() in shown for line in record["error"].splitlines()) else [record["error"]]
+    lines += filter(None, [record["replay"], record.get("no_bundle")])
+    if lines and hasattr(report.longrepr, "addsection"):
+        report.longrepr.addsection("pto-harness", "\n".join(lines))  # type: ignore[union-attr]

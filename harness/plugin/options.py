@@ -1,0 +1,106 @@
+"""The command line.
+
+Names such as `--device` and `--seed` are common in conftests, and argparse refuses a name twice. So ours are declared
+after the project's: a name that the project took stays the project's, and ours is always there as `--pto-NAME`.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Generator
+from contextlib import suppress
+from typing import Any
+
+import pytest
+
+from harness import engines
+from harness.core.platforms import DEFAULT_PLATFORM, ENGINES, KNOWN_PLATFORM_IDS, RUNTIMES
+
+GIVEN = pytest.StashKey[bool]()  # Whether any of our options is on the command line.
+
+
+def _flag(text: str) -> dict[str, Any]:
+    return {"action": "store_true", "default": False, "help": text}
+
+
+def _value(metavar: str, default: object, text: str, **more: Any) -> dict[str, Any]:
+    return {"metavar": metavar, "default": default, "help": text, **more}
+
+
+OPTIONS = {
+    "platform": _value("LIST", DEFAULT_PLATFORM, f"comma list of {', '.join(KNOWN_PLATFORM_IDS)} (%(default)s)"),
+    "engine": _value("NAME", "auto", f"what runs PyPTO programs: {', '.join(ENGINES)} (%(default)s)"),
+    "device": _value("IDS", None, "cards to use, such as 0, 4-7 or 0,2-4 (all that are found)"),
+    "runtime": _value("NAME", None, f"{' or '.join(RUNTIMES)} (the test's marker, else the first)"),
+    "manual": _value("WHICH", "exclude", "exclude, include or only: tests marked manual (%(default)s)"),
+    "seed": _value("N", 0, "changes every random input (%(default)s)", type=int),
+    "case-timeout": _value("SECONDS", 600.0, "limit on one execution (%(default)s)", type=float),
+    "codegen-only": _flag("compile each case, and neither run nor compare it"),
+    "strict-findings": _flag("a warning fails its case"),
+    "min-compared": _value("N", 0, "fail a run that compares fewer cases than this", type=int),
+    "replay-dir": _value("DIR", ".pto-replay", "where failures save their bundles (%(default)s)"),
+    "replay-cap": _value("MIB", 2048, "most that the bundles may take; 0 saves none (%(default)s)", type=int),
+    "replay-from": _value("BUNDLE", None, argparse.SUPPRESS),
+    # Upstream's.
+    "strategy": _value("NAME", "Default", "pass strategy (%(default)s)"),
+    "memory-planner": _value("NAME", "default", "default, pypto, dsa-rp or ptoas"),
+    "analyze-auto-scopes-for-deps": _flag("pypto engine: derive dependencies while compiling"),
+    "save-kernels": _flag("pypto engine: keep the generated code"),
+    "kernels-dir": _value("DIR", None, "pypto engine: where to keep it"),
+    "dump-passes": _flag("pypto engine: write the IR after each pass"),
+    "enable-chip-swimlane": _flag("pypto engine: trace tasks, at the full level"),
+    "chip-swimlane-level": _value("N", None, "pypto engine: trace tasks, at this level", type=int, choices=range(5)),
+    "dump-args": _value("N", 0, "pypto engine: dump task arguments", type=int, nargs="?", const=1),
+    "enable-pmu": _value("N", 0, "pypto engine: read the cores' counters", type=int, nargs="?", const=2),
+    "enable-dep-gen": _flag("pypto engine: write the task graph"),
+    "enable-scope-stats": _flag("pypto engine: record how full the rings get"),
+}
+
+
+def _dest(name: str) -> str:
+    return f"pto_{name.replace('-', '_')}"
+
+
+def option(config: pytest.Config, name: str) -> Any:
+    return config.getoption(_dest(name), OPTIONS[name]["default"])
+
+
+def _preview(args: list[str], taken: set[str]) -> tuple[dict[str, str | None], list[str]]:
+    """Our options among `args`, unchecked, and the arguments that remain."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    for name, attributes in OPTIONS.items():
+        arity: dict[str, Any] = {"action": "store_true"} if "action" in attributes else {"nargs": "?"}
+        parser.add_argument(*_spellings(name, taken), dest=name, **arity)
+    ours, rest = parser.parse_known_args([str(arg) for arg in args])
+    return vars(ours), rest
+
+
+def _spellings(name: str, taken: set[str]) -> list[str]:
+    return [flag for flag in (f"--{name}", f"--pto-{name}") if flag not in taken]
+
+
+def _taken(parser: pytest.Parser) -> set[str]:
+    groups = [parser._anonymous, *parser._groups]  # pytest has no public list of its options.
+    return {flag for group in groups for declared in group.options for flag in declared.names()}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(
+    early_config: pytest.Config, parser: pytest.Parser, args: list[str]
+) -> Generator[None, None, None]:
+    ours, rest = _preview(args, _taken(parser))
+    # Not knowing our options yet, pytest took their values for paths, which would hide the conftests of `testpaths`.
+    known = early_config.known_args_namespace
+    known.file_or_dir = [path for path in known.file_or_dir if path in rest or path not in ours.values()]
+    if engines.uses_standin(ours.get("engine") or "auto"):
+        with suppress(ImportError):
+            from harness.standin import install
+
+            install()  # A conftest may import kernels.
+    try:
+        return (yield)
+    finally:
+        taken, group = _taken(parser), parser.getgroup("pto-harness")
+        for name, attributes in OPTIONS.items():
+            group.addoption(*_spellings(name, taken), dest=_dest(name), **attributes)
+        early_config.stash[GIVEN] = bool(_preview(args, taken)[0])

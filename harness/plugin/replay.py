@@ -1,0 +1,159 @@
+"""Saves a bundle for each failure, and feeds a bundle's inputs back to its test."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import platform
+import re
+import shlex
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from harness.core.finding import CaseError, Finding
+from harness.core.rings import RING_VARIABLES
+from harness.plugin.fixtures import test_name
+from harness.plugin.options import option
+from harness.plugin.placement import placement
+from harness.plugin.session import settings
+
+if TYPE_CHECKING:
+    import torch
+
+    from harness.core.bundle import Manifest
+    from harness.core.result import CaseRun
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if path := option(config, "replay-from"):
+        from harness.core.bundle import BundleError
+
+        try:
+            config.pluginmanager.register(Replay(config.invocation_params.dir / path), "pto-harness-replay")
+        except BundleError as error:
+            raise pytest.UsageError(str(error)) from None
+
+
+def pytest_harness_failure(item: pytest.Item, run: CaseRun, index: int, record: dict[str, Any]) -> None:
+    config = item.config
+    if option(config, "replay-from") or option(config, "replay-cap") <= 0:
+        return
+    from harness.core import bundle
+
+    manifest = _manifest(item, run, index)
+    digest = hashlib.sha256(repr((item.nodeid, index, run.config.platform, run.config.engine, manifest.seed)).encode())
+    stem = re.sub(r"[^A-Za-z0-9_]+", "-", manifest.test).strip("-")[:80]
+    path = Path(option(config, "replay-dir"), f"{stem}-{digest.hexdigest()[:8]}{bundle.SUFFIX}")
+    groups = {
+        "inputs": run.inputs or {},
+        "expected": run.reference.expected if run.reference else {},
+        "actual": run.execution.outputs if run.execution else {},
+    }
+    try:
+        bundle.save(config.invocation_params.dir / path, manifest, groups, option(config, "replay-cap") * 2**20)
+    except bundle.BundleError as error:
+        record["no_bundle"] = f"No replay bundle was saved: {error}. --seed {manifest.seed} makes the same inputs."
+    else:
+        record["bundle"], record["replay"] = str(path), _command(config, path, manifest)
+
+
+def _manifest(item: pytest.Item, run: CaseRun, index: int) -> Manifest:
+    from harness.core.bundle import Manifest
+
+    chosen, offered = settings(item.config), placement(item).platforms
+    versions = {name: version(name) for name in ("pto-harness", "torch", "numpy")}
+    return Manifest(
+        file=Path(os.path.relpath(item.path, item.config.invocation_params.dir)).as_posix(),
+        test=test_name(item),
+        index=index,
+        case=run.result.test_name or "",
+        error=run.result.error or "",
+        seed=chosen.config.seed,
+        platform=run.config.platform if run.config.platform in offered else offered[0],  # One that selects the test.
+        engine=chosen.config.engine if run.config.engine == "native" else run.config.engine,
+        runtime=chosen.config.runtime or "",
+        strict_findings=chosen.config.strict_findings,
+        case_timeout=chosen.config.case_timeout,
+        ring_variables={name: os.environ[name] for name in RING_VARIABLES.values() if name in os.environ},
+        scalars=_scalars(run) if run.inputs else {},
+        versions=versions | {"python": platform.python_version()},
+    )
+
+
+def _scalars(run: CaseRun) -> dict[str, float]:
+    return {spec.name: int(spec.value) if spec.dtype.is_int() else float(spec.value) for spec in run.scalars}
+
+
+def _command(config: pytest.Config, path: Path, manifest: Manifest) -> str:
+    """Where the test is, and how pytest imports it, are the user's to say: a bundle is not trusted with them."""
+    words = ["pto-harness", "replay", str(path)]
+    if manifest.file.startswith("../"):
+        words += ["--file", manifest.file]
+    if config.getoption("inifilename"):
+        words += ["-c", config.getoption("inifilename")]
+    if config.getoption("noconftest"):
+        words.append("--noconftest")
+    if config.getoption("importmode") != "prepend":
+        words.append(f"--import-mode={config.getoption('importmode')}")
+    return shlex.join(words)
+
+
+class Replay:
+    """Registered for a run that `pto-harness replay` starts."""
+
+    def __init__(self, path: Path) -> None:
+        from harness.core.bundle import read_manifest, read_tensors
+
+        self.manifest = read_manifest(path)
+        self.inputs, self.expected, self.actual = (read_tensors(path, g) for g in ("inputs", "expected", "actual"))
+        self.notes: list[str] = []  # Empty until the case has run.
+
+    def _is_ours(self, item: pytest.Item, index: int) -> bool:
+        return (test_name(item), index) == (self.manifest.test, self.manifest.index)
+
+    def pytest_harness_inputs(self, item: pytest.Item, run: CaseRun, index: int) -> dict[str, torch.Tensor] | None:
+        if not self._is_ours(item, index) or not self.inputs:
+            return None
+        saved = {name: f"{list(tensor.shape)} {tensor.dtype}" for name, tensor in self.inputs.items()}
+        saved |= {name: repr(value) for name, value in self.manifest.scalars.items()}
+        now = {spec.name: f"{list(spec.shape)} {spec.dtype.torch_dtype}" for spec in run.tensors}
+        now |= {name: repr(value) for name, value in _scalars(run).items()}
+        places = {spec.name: spec.place for spec in run.tensors} | {spec.name: spec.place for spec in run.scalars}
+        findings = [
+            Finding("signature", "error", message, *places.get(name, (None, None)))
+            for name in saved | now
+            if saved.get(name) != now.get(name)
+            for message in [f"{name!r} is {saved.get(name, 'absent')} in the bundle, {now.get(name, 'absent')} now"]
+        ]
+        if findings:
+            raise CaseError(findings)
+        return {spec.name: self.inputs[spec.name] for spec in run.tensors}
+
+    def pytest_harness_case(self, item: pytest.Item, run: CaseRun, index: int) -> None:
+        if not self._is_ours(item, index):
+            return
+        source = "its saved inputs" if self.inputs else "seeded inputs, as it had failed before making any"
+        self.notes.append(f"replay: ran {run.result.test_name} on {source}")
+        if run.reference and self.expected:
+            self.notes.append(f"replay: the golden's values {_sameness(self.expected, run.reference.expected)}")
+        if run.execution and self.actual:
+            self.notes.append(f"replay: the kernel's outputs {_sameness(self.actual, run.execution.outputs)}")
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if not self.notes and session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        missed = f"ERROR: {self.manifest.test} did not run the bundle's case: it was skipped, deselected or changed"
+        for line in self.notes or [missed]:
+            terminalreporter.write_line(line)
+
+
+def _sameness(saved: dict[str, torch.Tensor], now: dict[str, torch.Tensor]) -> str:
+    from harness.core.bundle import raw_bytes
+
+    changed = [name for name in saved if name not in now or not raw_bytes(saved[name]).equal(raw_bytes(now[name]))]
+    return f"differ from the saved ones in {', '.join(changed)}" if changed else "are the saved ones, bit for bit"

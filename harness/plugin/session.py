@@ -1,0 +1,184 @@
+"""The settings of one pytest run, and whether the run has anything to do with us."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from types import ModuleType
+
+import pytest
+
+from harness import engines
+from harness.core.config import Inherited, MemoryPlanner, OptimizationStrategy, RunConfig, using_config
+from harness.core.names import choose
+from harness.core.platforms import ALL_PLATFORM_IDS, DEFAULT_PLATFORM, RUNTIMES, SIM_PLATFORM_IDS, parse_platforms
+from harness.plugin import hooks
+from harness.plugin.options import GIVEN, OPTIONS, option
+
+_PLANNERS = {"default": None} | {planner.name.lower().replace("_", "-"): planner for planner in MemoryPlanner}
+_FULL_SWIMLANE = 4
+_TOOLCHAIN_OUTPUTS = [name for name in OPTIONS if OPTIONS[name]["help"].startswith("pypto engine")]
+
+
+@dataclass
+class Settings:
+    config: RunConfig
+    platforms: tuple[str, ...]  # As asked for.
+    engines: dict[str, str]  # By platform, for each that is offered.
+    manual: str
+    active: bool  # An option of ours was given, or a collected test uses us. Until then we change nothing.
+    usage_error: str | None = None  # One that an xdist worker met.
+
+
+_SETTINGS = pytest.StashKey[Settings]()
+_USES_HARNESS = pytest.StashKey[bool]()
+
+
+def settings(config: pytest.Config) -> Settings:
+    return config.stash[_SETTINGS]
+
+
+def is_worker(config: pytest.Config) -> bool:
+    return hasattr(config, "workerinput")
+
+
+def refuse(config: pytest.Config, message: str) -> None:
+    """End the run as a usage error. An xdist worker cannot raise one: it tells its controller, and runs nothing."""
+    if not is_worker(config):
+        raise pytest.UsageError(message)
+    settings(config).usage_error = message
+
+
+def _read_settings(config: pytest.Config) -> Settings:
+    platforms, engine = parse_platforms(option(config, "platform")), option(config, "engine")
+    if engine == "native" and platforms == (DEFAULT_PLATFORM,):
+        platforms = ("cpu",)
+    device_ids = None
+    if option(config, "device") is not None:
+        from harness.devices import parse_device_ids
+
+        device_ids = parse_device_ids(option(config, "device"))
+    swimlane = option(config, "chip-swimlane-level")
+    run_config = RunConfig(
+        platform=Inherited(platforms[0]),
+        engine=engine,
+        runtime=option(config, "runtime"),
+        device_id=device_ids[0] if device_ids else 0,
+        device_ids=device_ids,
+        seed=option(config, "seed"),
+        case_timeout=option(config, "case-timeout"),
+        codegen_only=option(config, "codegen-only"),
+        strict_findings=option(config, "strict-findings"),
+        strategy=OptimizationStrategy[choose("strategy", option(config, "strategy"), OptimizationStrategy.__members__)],
+        memory_planner=_PLANNERS[choose("memory planner", option(config, "memory-planner"), _PLANNERS)],
+        analyze_auto_scopes_for_deps=option(config, "analyze-auto-scopes-for-deps"),
+        save_kernels=option(config, "save-kernels"),
+        save_kernels_dir=option(config, "kernels-dir"),
+        dump_passes=option(config, "dump-passes"),
+        enable_chip_swimlane=_FULL_SWIMLANE * option(config, "enable-chip-swimlane") if swimlane is None else swimlane,
+        enable_dump_args=option(config, "dump-args"),
+        enable_pmu=option(config, "enable-pmu"),
+        enable_dep_gen=option(config, "enable-dep-gen"),
+        enable_scope_stats=option(config, "enable-scope-stats"),
+    )
+    offered = (*platforms, "cpu") if set(platforms) <= set(SIM_PLATFORM_IDS) else platforms
+    return Settings(
+        run_config,
+        platforms,
+        {platform: engines.choose_engine(engine, platform) for platform in offered},
+        choose("--manual value", option(config, "manual"), ("exclude", "include", "only")),
+        active=config.stash.get(GIVEN, False),
+    )
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hooks)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    try:
+        config.stash[_SETTINGS] = chosen = _read_settings(config)
+    except ValueError as error:
+        raise pytest.UsageError(str(error)) from None
+    stack = ExitStack()
+    config.add_cleanup(stack.close)
+    stack.enter_context(using_config(chosen.config))
+    idle = [f"--{name}" for name in _TOOLCHAIN_OUTPUTS if option(config, name) != OPTIONS[name]["default"]]
+    if idle and "pypto" not in chosen.engines.values() and not is_worker(config):
+        message = f"unsupported without the pypto engine, and so without effect: {', '.join(idle)}"
+        config.issue_config_time_warning(pytest.PytestConfigWarning(message), stacklevel=2)
+
+
+def describe_platforms(config: pytest.Config) -> list[str]:
+    """Each platform with its engine and cards. Raises `DeviceError` for a card that is not here."""
+    chosen, lines = settings(config), []
+    for platform in chosen.platforms:
+        engine = chosen.engines[platform]
+        line = f"engine {engine}, platform {platform}"
+        if engine == "embedded":
+            line += " (simulated)"
+        elif platform not in (*SIM_PLATFORM_IDS, "cpu") and _executes_here(config):
+            from harness.devices import find_devices
+
+            line += f" on {', '.join(map(str, find_devices(platform, chosen.config.device_ids)))}"
+        lines.append(line)
+    return lines
+
+
+def _executes_here(config: pytest.Config) -> bool:
+    if settings(config).config.codegen_only or config.getoption("collectonly"):
+        return False
+    workers = config.getoption("tx", None) or []
+    return is_worker(config) or not any("ssh=" in spec or "socket=" in spec or "via=" in spec for spec in workers)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session: pytest.Session) -> None:
+    if settings(session.config).active:
+        from harness.devices import DeviceError
+
+        try:
+            describe_platforms(session.config)
+        except DeviceError as error:
+            refuse(session.config, str(error))
+
+
+def uses_harness(item: pytest.Item) -> bool:
+    """Whether the test takes a fixture of ours, has a marker that can only be ours, or sits beside our objects."""
+    if _USES_HARNESS not in item.stash:
+        item.stash[_USES_HARNESS] = _takes_our_fixture(item) or _in_our_module(item) or _has_our_marker(item)
+    return item.stash[_USES_HARNESS]
+
+
+def _takes_our_fixture(item: pytest.Item) -> bool:
+    definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
+    names = "test_runner", "test_config", "device_ids"  # A project may have its own of these names.
+    return any(_is_ours(definitions[name][-1].func) for name in names if definitions.get(name))
+
+
+def _in_our_module(item: pytest.Item) -> bool:
+    module = item.getparent(pytest.Module)
+    if module is None or not isinstance(item, pytest.Function):
+        return False
+    if _USES_HARNESS not in module.stash:
+        module.stash[_USES_HARNESS] = any(map(_is_ours, vars(module.obj).values()))
+    return module.stash[_USES_HARNESS]
+
+
+def _is_ours(value: object) -> bool:
+    kind = type(value)  # Not isinstance, which would wake another project's lazy proxies.
+    if issubclass(kind, ModuleType):
+        home = getattr(value, "__name__", "")
+    else:
+        home = value.__module__ if issubclass(kind, type | type(_is_ours)) else kind.__module__  # type: ignore[arg-type]
+    return home == "harness" or str(home).startswith(("harness.", "pypto.language"))
+
+
+def _has_our_marker(item: pytest.Item) -> bool:
+    names = (*ALL_PLATFORM_IDS, *RUNTIMES)
+    return any(
+        mark.name == "requires_op" or any(arg in names for arg in mark.args if isinstance(arg, str))
+        for mark in item.iter_markers()
+        if mark.name in ("requires_op", "arch", "runtime", "platforms")
+    )

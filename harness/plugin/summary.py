@@ -1,0 +1,109 @@
+"""The header, the closing counts, and `--min-compared`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import pytest
+
+from harness.core.finding import Finding
+from harness.plugin.options import option
+from harness.plugin.session import describe_platforms, is_worker, settings
+
+_WARNINGS_SHOWN = 20
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(Summary(config), "pto-harness-summary")
+
+
+class Summary:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config, self.settings = config, settings(config)
+        self.announced = False
+        self.cases = self.compared = self.skipped = self.deselected = 0
+        self.targets: Counter[str] = Counter()
+        self.warnings: dict[Finding, list[str]] = {}
+
+    def _header(self) -> list[str]:
+        """Once, as soon as we know that the run is ours."""
+        if self.announced or not self.settings.active or is_worker(self.config):
+            return []
+        self.announced = True
+        config = self.settings.config
+        runtime = f", runtime {config.runtime}" if config.runtime else ""
+        return [f"pto-harness: {'; '.join(describe_platforms(self.config))}{runtime}, seed {config.seed}"]
+
+    def pytest_report_header(self) -> list[str]:
+        return self._header()
+
+    def pytest_report_collectionfinish(self) -> list[str]:
+        return self._header() if self._shows_header() else []
+
+    def _shows_header(self) -> bool:
+        return self.config.getoption("verbose", 0) >= 0 and not self.config.getoption("no_header", False)
+
+    def pytest_deselected(self, items: Sequence[pytest.Item]) -> None:
+        self.deselected += len(items)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        facts = getattr(report, "harness", None)
+        if facts is None:
+            return
+        self.settings.active = True  # An xdist controller collects nothing, and learns it here.
+        terminal = self.config.pluginmanager.get_plugin("terminalreporter")
+        for line in self._header() if terminal and self._shows_header() else ():
+            terminal.write_line(line)  # type: ignore[union-attr]
+        self.skipped += report.skipped and not hasattr(report, "wasxfail")
+        for record in facts["cases"]:
+            self.cases += 1
+            if record["compared"]:
+                self.compared += 1
+                self.targets[f"engine {record['engine']}, platform {record['platform']}"] += 1
+            for finding in record["findings"] if record["passed"] else ():
+                self.warnings.setdefault(Finding(**finding), []).append(report.nodeid)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        if told := getattr(node, "workeroutput", {}).get("harness"):
+            self.deselected = told["deselected"]  # Every worker collects the same tests.
+            self.settings.active |= told["active"]
+            self.settings.usage_error = self.settings.usage_error or told["usage_error"]
+
+    def _shortfall(self) -> str | None:
+        least = option(self.config, "min-compared")
+        if self.compared >= least or self.config.getoption("collectonly"):
+            return None
+        return f"--min-compared is {least}, and only {self.compared} were compared"
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if is_worker(self.config):
+            told = {"deselected": self.deselected, "active": self.settings.active}
+            self.config.workeroutput["harness"] = told | {"usage_error": self.settings.usage_error}  # type: ignore[attr-defined]
+        elif self.settings.usage_error:
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+        elif self._shortfall() and session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if not self.settings.active or self.config.getoption("collectonly"):
+            return
+        if self.warnings:
+            terminalreporter.write_sep("=", "pto-harness warnings", yellow=True)
+        for finding, tests in list(self.warnings.items())[:_WARNINGS_SHOWN]:
+            others = f" and {len(tests) - 1} more" if len(tests) > 1 else ""
+            terminalreporter.write_line(f"{tests[0]}{others}\n{finding}\n")
+        if len(self.warnings) > _WARNINGS_SHOWN:
+            hidden = len(self.warnings) - _WARNINGS_SHOWN
+            terminalreporter.write_line(f"{hidden} more warnings; --strict-findings shows each as a failure")
+        counts = f"{self.compared} case{'s' * (self.compared != 1)} compared"
+        if self.cases > self.compared:
+            counts += f", {self.cases - self.compared} not compared"
+        counts += f", {self.skipped} skipped, {self.deselected} deselected"
+        where = [f"{count} on {target}" if len(self.targets) > 1 else target for target, count in self.targets.items()]
+        terminalreporter.write_line(f"pto-harness: {counts}" + (f" ({'; '.join(sorted(where))})" if where else ""))
+        if error := self.settings.usage_error or self._shortfall():
+            terminalreporter.write_line(f"ERROR: {error}", red=True)

@@ -1,0 +1,52 @@
+"""The runner behind the `test_runner` fixture. It tells the plugin of each case, and notes who reads a result."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from harness.core.case import PTOTestCase
+from harness.core.config import RunConfig
+from harness.core.result import CaseRun, RunResult
+from harness.core.runner import TestRunner
+from harness.plugin.placement import placement
+
+if TYPE_CHECKING:
+    import torch
+
+    from harness.plugin.fixtures import Ledger
+
+
+class WatchedResult(RunResult):
+    was_read = False
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("passed", "error", "findings"):
+            self.was_read = True
+        return super().__getattribute__(name)
+
+
+class WatchedRunner(TestRunner):
+    def __init__(self, config: RunConfig, ledger: Ledger) -> None:
+        super().__init__(config)
+        self._ledger = ledger
+
+    def run(self, test_case: PTOTestCase) -> RunResult:
+        item, index = self._ledger.item, self._ledger.count
+        run = self.run_case(test_case, placement(item).platforms)
+        if run.misplaced:
+            raise pytest.skip.Exception(f"{run.misplaced}: see --platform", _use_item_location=True)
+        item.config.hook.pytest_harness_case(item=item, run=run, index=index)
+        result = WatchedResult(**vars(run.result))
+        self._ledger.add(run, result)
+        return result
+
+    def phase_started(self, run: CaseRun, phase: str) -> None:
+        item = self._ledger.item
+        item.config.hook.pytest_harness_phase(item=item, run=run, phase=phase)
+
+    def make_inputs(self, run: CaseRun) -> dict[str, torch.Tensor]:
+        item = self._ledger.item
+        supplied = item.config.hook.pytest_harness_inputs(item=item, run=run, index=self._ledger.count)
+        return supplied or super().make_inputs(run)
