@@ -80,11 +80,13 @@ def online_update(*, heads: int, head_dim: int):
             running_sum: pl.InOut[pl.Tensor[[heads, 1], pl.FP32]],
             running_out: pl.InOut[pl.Tensor[[heads, head_dim], pl.FP32]],
             out: pl.InOut[pl.Tensor[[heads, head_dim], pl.FP32]],
-            is_first: pl.Scalar[pl.BOOL],
-            is_last: pl.Scalar[pl.BOOL],
+            is_first: pl.Scalar[pl.INT64],
+            is_last: pl.Scalar[pl.INT64],
         ):
+            first = is_first != 0
+            last = is_last != 0
             running_max, running_sum, running_out, out = kernel(
-                block_max, block_sum, block_out, running_max, running_sum, running_out, out, is_first, is_last
+                block_max, block_sum, block_out, running_max, running_sum, running_out, out, first, last
             )
 
     return OnlineUpdate

@@ -9,7 +9,7 @@ WIDEST = 256  # Columns of a tile that holds whole rows.
 
 @pl.jit
 def rms_norm(x: pl.Tensor, gain: pl.Tensor, out: pl.Out[pl.Tensor], epsilon: pl.Scalar[pl.FP32]):
-    """`x` is FP16 or BF16, in whole tiles; `gain` is FP32 `[1, width]`. A row is read twice, so it may be any length."""
+    """`x` is FP16 or BF16, in whole tiles; `gain` is FP32 `[1, width]`. Two passes let a row be any length."""
     rows, width = x.shape
     for row in pl.parallel(0, rows, ROWS):
         with pl.at(level=pl.Level.CORE_GROUP):
