@@ -29,11 +29,10 @@ def user_place(frames: Iterable[tuple[FrameType, int]]) -> Place:
     foreign: Place = None, None
     for frame, line in frames:
         file = frame.f_code.co_filename
-        if not file.startswith(_OURS):
-            if not file.startswith(_LIBRARIES):
-                return file, line
-            if foreign[0] is None:
-                foreign = file, line
+        if is_users(file):
+            return file, line
+        if foreign[0] is None and not is_ours(file):
+            foreign = file, line
     return foreign
 
 
@@ -43,7 +42,7 @@ def caller_place() -> Place:
 
 def definition_place(function: object) -> Place:
     code = getattr(function, "__code__", None)
-    return (code.co_filename, code.co_firstlineno) if code and not code.co_filename.startswith(_OURS) else (None, None)
+    return (code.co_filename, code.co_firstlineno) if code and not is_ours(code.co_filename) else (None, None)
 
 
 @contextmanager

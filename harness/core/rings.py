@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from harness.core.finding import Finding
 
@@ -46,7 +46,7 @@ def per_ring(key: str, setting: object) -> tuple[int, ...]:
     """A setting as four checked sizes, with 0 where it leaves a ring unset. Raises ValueError."""
     if setting is None:
         return (0,) * RING_COUNT
-    sizes = tuple(setting) if isinstance(setting, list | tuple) else (setting,) * RING_COUNT
+    sizes: tuple[Any, ...] = tuple(setting) if isinstance(setting, list | tuple) else (setting,) * RING_COUNT
     if len(sizes) != RING_COUNT:
         raise ValueError(f"{key} takes one size for all rings or {RING_COUNT} sizes, not {len(sizes)}")
     rule = RING_RULES[key]

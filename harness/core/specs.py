@@ -28,6 +28,7 @@ class TensorSpec:
     """One tensor argument.
 
     `init_value` is None (zeros), a number, a list, a tensor, or a callable that takes the shape or nothing.
+    `compare`, for an output, is a comparator from `harness.compare` or a function of the result and the golden's.
     """
 
     name: str
@@ -35,6 +36,7 @@ class TensorSpec:
     dtype: DataType
     init_value: Any = None
     is_output: bool = False
+    compare: Any = field(default=None, kw_only=True)
     place: Place = field(default_factory=caller_place, init=False, repr=False, compare=False)  # Where it was written.
 
     def __post_init__(self) -> None:
@@ -65,10 +67,12 @@ def _fault(spec: TensorSpec | ScalarSpec) -> str | None:
         return "its name must be a string that is not empty"
     if isinstance(spec, ScalarSpec):
         return None if isinstance(spec.value, Real) else f"its value must be a number, not {spec.value!r}"
-    if not isinstance(spec.shape, list | tuple) or not all(isinstance(n, Integral) and n >= 0 for n in spec.shape):
+    if not isinstance(spec.shape, list | tuple) or not all(isinstance(n, Integral) and int(n) >= 0 for n in spec.shape):
         return f"its shape must be a list of whole numbers, zero or more, not {spec.shape!r}"
     if not isinstance(spec.dtype, DataType):
         return f"its dtype must be a DataType such as DataType.FP32, not {spec.dtype!r}"
+    if spec.compare is not None and not spec.is_output:
+        return "it has `compare`, but only a spec with is_output=True is compared"
     return None
 
 

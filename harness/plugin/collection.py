@@ -44,7 +44,7 @@ class CaseList(pytest.Collector):
         for base in reversed(case_class.__mro__):
             marks = vars(base).get("pytestmark", [])
             for mark in marks if isinstance(marks, list) else [marks]:
-                self.own_markers.append(getattr(mark, "mark", mark))
+                self.own_markers.append(mark.mark if isinstance(mark, pytest.MarkDecorator) else mark)
                 self.keywords[mark.name] = mark
 
     @cached_property

@@ -171,7 +171,7 @@ def _is_ours(value: object) -> bool:
     if issubclass(kind, ModuleType):
         home = getattr(value, "__name__", "")
     else:
-        home = value.__module__ if issubclass(kind, type | type(_is_ours)) else kind.__module__  # type: ignore[arg-type]
+        home = value.__module__ if issubclass(kind, type | type(_is_ours)) else kind.__module__
     return home == "harness" or str(home).startswith(("harness.", "pypto.language"))
 
 
