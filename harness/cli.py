@@ -13,6 +13,7 @@ from importlib.metadata import version
 from harness.core.names import choose
 
 COMMANDS = {
+    "doctor": ("harness.doctor", "list the engines, devices and tools found, and what to do about the rest"),
     "replay": ("harness.replay", "rerun a failed test on the inputs that it saved"),
 }
 

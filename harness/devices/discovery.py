@@ -19,7 +19,7 @@ MAX_DEVICE_ID = 1023
 DRIVER_TIMEOUT = 120.0
 DEVICE_NODES = Path("/dev")
 FAMILIES: dict[str, Family] = {"a2a3": "ascend", "a5": "ascend", "npu": "ascend", "cuda": "cuda"}
-NOUNS = {"ascend": "Ascend card", "cuda": "CUDA GPU"}
+NOUNS: dict[Family, str] = {"ascend": "Ascend card", "cuda": "CUDA GPU"}
 _CURES = {
     "ascend": "On a host with cards, load CANN's environment first: source /usr/local/Ascend/cann/set_env.sh",
     "cuda": "On a host with a GPU, check that nvidia-smi lists it and that CUDA_VISIBLE_DEVICES does not hide it",

@@ -13,16 +13,17 @@ import importlib.util
 import io
 import marshal
 import pickle
+import pkgutil
 import sys
 import types
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 
 from harness.core.blame import is_users
-from harness.devices.scope import SCOPE
+from harness.core.scope import SCOPE
 
 if TYPE_CHECKING:
     import torch
@@ -66,6 +67,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._meet(obj.__module__)
         elif isinstance(obj, types.ModuleType):
             self._meet(obj.__name__)
+            if (
+                type(obj) is not types.ModuleType
+            ):  # Such as torch.ops and torch.backends.cuda, which cloudpickle refuses.
+                return pkgutil.resolve_name, (obj.__name__,)
         elif isinstance(obj, types.CodeType):  # cloudpickle drops the file name, which stacks and Triton both need.
             return marshal.loads, (marshal.dumps(obj),)
         elif recipe := _tensor_recipe(obj) or _op_recipe(obj) or self._triton_recipe(obj):
@@ -93,7 +98,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             for name, value in vars(sys.modules[home]).items():
                 if value is kernel:
                     self._meet(home)
-                    return _attribute, (home, name)
+                    return pkgutil.resolve_name, (f"{home}:{name}",)
         if kernel.fn is function:
             return _jit, (function, list(getattr(kernel, "do_not_specialize", None) or ()))
         raise pickle.PicklingError(f"the tuned Triton kernel {function.__name__} must be defined at module level")
@@ -102,10 +107,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def _is_test_file(module: types.ModuleType) -> bool:
     rewritten = type(getattr(module, "__loader__", None)).__name__ == "AssertionRewritingHook"
     return rewritten and is_users(module.__file__ or "")
-
-
-def _attribute(module: str, name: str) -> object:
-    return getattr(importlib.import_module(module), name)
 
 
 def _jit(function: Callable[..., object], do_not_specialize: list[object]) -> object:

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 from harness.core.finding import CaseError, Finding
+from harness.core.scope import SCOPE
 from harness.devices import locks, torch_device
 from harness.devices.discovery import HOST, Device, DeviceError, ask_driver, find_devices
 from harness.devices.requirements import fits
-from harness.devices.scope import SCOPE
 from harness.devices.wire import Parcel
 from harness.devices.worker import Worker
 
@@ -101,8 +101,9 @@ class Pool:
                             self._held = outer
                         return
 
-    def reset(self) -> None:
-        self.worker.close()
+    def end_run(self) -> None:
+        """Let go of the devices. Another run in this process starts with a clean worker, and probes afresh."""
+        self.worker.stop(gently=True)
         self.probed.clear()
         self.set_aside.clear()
 
@@ -165,7 +166,7 @@ def _no_device(message: str) -> CaseError:
 
 
 POOL = Pool()
-atexit.register(POOL.reset)
+atexit.register(POOL.worker.close)
 
 
 def start_worker() -> None:
@@ -182,7 +183,6 @@ def lease(config: RunConfig, *, host: bool = False) -> contextlib.AbstractContex
         devices = find_devices(config.platform, ids)
     except DeviceError as error:
         raise _no_device(str(error)) from None
-    wanted = SCOPE.get().archs
-    fitting = [device for device in devices if all(fits(device.arch, names) for names in wanted)]
+    fitting = [device for device in devices if fits(device.arch, SCOPE.get().archs)]
     # A marker that no device fits has skipped the test already, unless this case names another platform.
     return POOL.lease(fitting or devices, through_torch=config.platform in ("cuda", "npu"))

@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.finding import CaseError, Finding
+from harness.core.scope import SCOPE
 from harness.devices import faults, wire
 from harness.devices.discovery import Device
 from harness.devices.keeper import kill_group
-from harness.devices.scope import SCOPE
 from harness.devices.serve import DUMP_SIGNAL, Phase, Raised, Request, Returned
 
 LOAD_TIMEOUT = 300.0  # For starting a process and for a job's imports. Neither counts against the case's own limit.

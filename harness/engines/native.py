@@ -139,7 +139,8 @@ def _ranges(mask: torch.Tensor) -> str:
     """The set elements as slices: a few boxes, peeled off in order."""
     import numpy
 
-    rest, boxes = mask.reshape(mask.shape or (1,)).clone(), []
+    rest = mask.reshape(mask.shape or (1,)).clone()
+    boxes: list[str] = []
     while rest.any() and len(boxes) < _SHOWN_RANGES:
         corner = [int(i) for i in numpy.unravel_index(rest.numpy().argmax(), rest.shape)]
         box = [slice(index, index + 1) for index in corner]

@@ -9,4 +9,5 @@ pytest_plugins = [
     "harness.plugin.threads",
     "harness.plugin.summary",
     "harness.plugin.replay",
+    "harness.plugin.devices",
 ]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Scope:
     module: str | None = None  # The test's module, whose import may register torch ops.
-    archs: tuple[tuple[str, ...], ...] = ()  # One entry an `arch` marker: a leased device fits a name of each.
+    archs: tuple[str, ...] = ()  # Of its `arch` marker: a leased device fits one of them.
     on_not_built: Callable[[str], None] | None = None  # Told when a launch finds no binary for the chip.
 
 

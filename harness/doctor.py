@@ -1,0 +1,120 @@
+"""`pto-harness doctor`: the engines, devices and tools of this host, and what to do about each that is missing."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import shutil
+import textwrap
+from collections.abc import Iterator
+from importlib import metadata
+from typing import NamedTuple
+
+from harness import engines
+from harness.core.finding import CaseError
+from harness.devices import Device, DeviceError, locks
+from harness.devices.discovery import NOUNS, discover
+from harness.devices.pool import POOL
+from harness.report import page
+
+
+class Row(NamedTuple):
+    state: str  # "ok", "busy", "missing" or "failed".
+    name: str
+    words: str
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--no-probe", action="store_true", help="list the devices without opening them")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Fails only for what is there and broken: most hosts lack most of this, and need none of it."""
+    failed = False
+    for title, rows in (("Engines", _engines()), ("Devices", _devices(not args.no_probe)), ("Tools", _tools())):
+        print(title)
+        for state, name, words in rows:
+            failed |= state == "failed"
+            print(f"  {state:8}{name:14}{textwrap.indent(words, ' ' * 24).lstrip()}", flush=True)
+    return int(failed)
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _found(name: str, found: str | None, cure: str) -> Row:
+    return Row("ok", name, found) if found else Row("missing", name, cure)
+
+
+def _engines() -> Iterator[Row]:
+    yield Row("ok", "embedded", "simulates a2a3 and a5, and needs nothing else")
+    if not engines.uses_standin("auto"):
+        yield Row("ok", "pypto", f"PyPTO {_version('pypto') or 'of unknown version'}, which --engine auto takes")
+    else:
+        cure = "Needed for PyPTO programs on a card. Build PyPTO from https://github.com/hw-native-sys/pypto."
+        if _version("pypto"):
+            cure += "\nThe `pypto` installed here has no pypto.language: the one on PyPI is another project."
+        yield Row("missing", "pypto", cure)
+    yield Row("ok", "native", f"torch {_version('torch')}")
+
+
+def _devices(probe: bool) -> Iterator[Row]:
+    yield Row("ok", "cpu", f"{os.cpu_count()} cores")
+    for family in NOUNS:
+        devices, why_none = discover(family)
+        if not devices:
+            yield Row("missing", family, why_none.replace("). ", ").\n"))
+        for device in devices:
+            state, more = _condition(device) if probe else ("ok", "not probed")
+            yield Row(state, f"{family}:{device.index}", f"{device.name}, {device.arch}: {more}")
+    try:
+        _is_free("doctor")
+    except DeviceError as error:
+        yield Row("failed", "locks", str(error))
+    else:
+        yield Row("ok", "locks", str(locks.lock_folder()))
+
+
+def _is_free(lock_name: str) -> bool:
+    lock = locks.try_lock(lock_name)
+    if lock is not None:
+        locks.unlock(lock)
+    return lock is not None
+
+
+def _condition(device: Device) -> tuple[str, str]:
+    try:
+        if device.lock_name and not _is_free(device.lock_name):
+            return "busy", "another run holds it, so it was not probed"
+        with POOL.lease([device], through_torch=device.family == "cuda"):
+            return "ok", "passed its probe"
+    except (CaseError, DeviceError) as error:
+        reason = POOL.set_aside[device][1] if device in POOL.set_aside else str(error)
+        cure = "Leave it out with --device, or have it reset."
+        if "+cpu" in (_version("torch") or "") and device.family == "cuda":
+            cure = "This torch is built for the CPU only: install a CUDA build."
+        return "failed", f"failed its probe.\n{reason}\n{cure}"
+
+
+def _tools() -> Iterator[Row]:
+    root = os.environ.get("PTOAS_ROOT")
+    assembler = shutil.which("ptoas", path=root and os.pathsep.join([root, os.path.join(root, "bin")]))
+    cure = "PyPTO's assembler, for the pypto engine past --codegen-only. Put it on PATH, or set PTOAS_ROOT."
+    yield _found("ptoas", assembler, cure)
+    runtime = importlib.util.find_spec("simpler")
+    cure = "PyPTO's runtime, for the pypto engine past --codegen-only. Build https://github.com/hw-native-sys/simpler."
+    yield _found("simpler", runtime and (_version("simpler") or runtime.origin), cure)
+    yield _found("triton", _version("triton"), "For Triton kernels on a GPU: pip install triton")
+    yield _found(
+        "torch_npu", _version("torch_npu"), "For --platform npu: pip install torch-npu, to match torch and CANN"
+    )
+    yield _found("allure", page.find_allure(), f"For the nightly's index.html. {page.HOW_TO_GET}")
+    yield _found(
+        "java", shutil.which("java"), "Allure runs on it. Install a Java runtime, such as default-jre-headless."
+    )
+    yield _found("ssh", shutil.which("ssh"), "For workers on other hosts (--tx ssh=...). Install an OpenSSH client.")

@@ -1,0 +1,117 @@
+"""pytest and the devices: the size of `-n auto`, what a test tells its leases, and devices that were set aside."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from harness import engines
+from harness.core.platforms import SIM_PLATFORM_IDS, parse_platforms
+from harness.core.scope import SCOPE, Scope
+from harness.plugin.options import option
+from harness.plugin.session import settings, uses_harness
+
+if TYPE_CHECKING:
+    from harness.devices.pool import Pool
+
+_WORKERS_A_DEVICE = 4
+
+
+def _pool() -> Pool | None:
+    """None until something has used a device."""
+    return getattr(sys.modules.get("harness.devices.pool"), "POOL", None)
+
+
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
+def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
+    """At least one worker a device. With cores to spare, more: they compile and compute goldens while one launches."""
+    if "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ or option(config, "codegen-only"):
+        return None
+    count = _count_devices(config)
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(count, min(cores, _WORKERS_A_DEVICE * count)) or None
+
+
+def _count_devices(config: pytest.Config) -> int:
+    """xdist asks before the settings are read. Bad options count as no device here, and are refused there."""
+    text, engine, device = option(config, "platform"), option(config, "engine"), option(config, "device")
+    if text in SIM_PLATFORM_IDS and engine != "native":
+        return 0
+    from harness.devices import DeviceError, find_devices, parse_device_ids
+
+    try:
+        platforms = ["cpu"] if text in SIM_PLATFORM_IDS else parse_platforms(text)
+        ids = None if device is None else parse_device_ids(device)
+        real = [platform for platform in platforms if engines.choose_engine(engine, platform) != "embedded"]
+        return len({found.lock_name for platform in real for found in find_devices(platform, ids)} - {None})
+    except (ValueError, DeviceError):
+        return 0
+
+
+def _names(item: pytest.Item, marker: str) -> tuple[str, ...]:
+    given = getattr(item.get_closest_marker(marker), "args", ())
+    return tuple(name for each in given for name in ([each] if isinstance(each, str) else each))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    if not (settings(item.config).active and uses_harness(item)):
+        return (yield)
+    ops, archs = _names(item, "requires_op"), _names(item, "arch")
+
+    def skip(reason: str) -> None:
+        pytest.skip(f"op {', '.join(ops)}: {reason}")
+
+    module = item.getparent(pytest.Module)
+    token = SCOPE.set(Scope(module.obj.__name__ if module else None, archs, skip if ops else None))
+    try:
+        return (yield)
+    finally:
+        SCOPE.reset(token)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if (pool := _pool()) and pool.set_aside:
+        reasons = {str(device): reason for device, (_, reason) in pool.set_aside.items()}
+        report.harness_set_aside = reasons  # type: ignore[attr-defined]  # xdist carries it to the controller.
+    return report
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.pluginmanager.register(_Run(config), "pto-harness-devices")
+
+
+class _Run:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self.set_aside: dict[str, str] = {}
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self.set_aside.update(getattr(report, "harness_set_aside", {}))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_handlecrashitem(self) -> None:
+        """xdist gives up after a few dead workers and leaves the other tests unrun. A death that cost a test is free.
+
+        Only in the modes that do not send that test again, where this could not end.
+        """
+        session: Any = self.config.pluginmanager.get_plugin("dsession")
+        by_default = self.config.getoption("maxworkerrestart") is None and getattr(session, "_max_worker_restart", 0)
+        if settings(self.config).active and by_default and self.config.getoption("dist") in ("load", "worksteal"):
+            session._max_worker_restart += 1
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self.set_aside:
+            terminalreporter.write_sep("=", "pto-harness: devices set aside", yellow=True)
+        for device, reason in sorted(self.set_aside.items()):
+            terminalreporter.write_line(f"{device} failed its probe: {reason}")
+
+    def pytest_sessionfinish(self) -> None:
+        if pool := _pool():
+            pool.end_run()
