@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from harness.core.runner import TestRunner as TestRunner
     from harness.core.specs import ScalarSpec as ScalarSpec
     from harness.core.specs import TensorSpec as TensorSpec
+    from harness.verdict.casting import cast as cast
 
 _HOMES = {
     "DataType": "harness.core.dtypes",
@@ -25,6 +26,7 @@ _HOMES = {
     "ScalarSpec": "harness.core.specs",
     "TensorSpec": "harness.core.specs",
     "TestRunner": "harness.core.runner",
+    "cast": "harness.verdict.casting",
 }
 __all__ = list(_HOMES)
 

@@ -43,6 +43,8 @@ class TensorSpec:
         if type(self.dtype).__module__ == "torch":  # Upstream's runtime spells a spec with a torch dtype.
             with suppress(ValueError):  # `check_specs` reports it.
                 self.dtype = DataType.from_torch(self.dtype)  # type: ignore[arg-type]
+        elif type(self.dtype).__module__.startswith("pypto."):  # The real toolchain's `pl.FP32`.
+            self.dtype = DataType.adopt(self.dtype)
 
 
 @dataclass

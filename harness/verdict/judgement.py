@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import torch
+import numpy as np
+from torch import Tensor
 
 from harness.core.engine import Execution, Rounding
 from harness.core.finding import Finding
+from harness.verdict.comparators import Outcome, comparator_of
+from harness.verdict.formats import name_of, unit
+from harness.verdict.maps import error_map, heat_map
+from harness.verdict.output import Output
+from harness.verdict.patterns import Mismatch, describe
 from harness.verdict.reference import Reference
+from harness.verdict.vacuity import Check, too_narrow, too_wide
+
+_WORST_SHOWN = 5
 
 
 @dataclass
 class Verdict:
     findings: list[Finding] = field(default_factory=list)
-    compared: int = 0
-    tolerance_used: float = 0.0
-    tolerance_time: float = 0.0
-    error_maps: dict[str, str] = field(default_factory=dict)
-    heat_maps: dict[str, bytes] = field(default_factory=dict)
+    compared: int = 0  # Elements.
+    tolerance_used: float = 0.0  # By the worst element; above 1 after a mismatch.
+    tolerance_time: float = 0.0  # Seconds of this judgement that went into deriving bounds.
+    error_maps: dict[str, str] = field(default_factory=dict)  # By output. The findings show them too.
+    heat_maps: dict[str, bytes] = field(default_factory=dict)  # By output, as PNG.
 
 
 def judge(
@@ -31,20 +41,95 @@ def judge(
     roundings: Sequence[Rounding] | None = None,
     explain: bool = True,
 ) -> Verdict:
-    verdict = Verdict()
-    for name, expected in reference.expected.items():
-        actual = execution.outputs[name]
-        default = 64 * torch.finfo(actual.dtype).eps if actual.is_floating_point() else 0.0
-        got, want = actual.double(), expected.double()
-        compared = ~want.isnan()
-        verdict.compared += int(compared.sum())
-        if (undefined := execution.undefined.get(name)) and (undefined.mask & compared).any():
-            verdict.findings += undefined.explain(undefined.mask & compared)
-            compared &= ~undefined.mask
-        close = torch.isclose(got, want, default if rtol is None else rtol, default if atol is None else atol)
-        if (wrong := compared & ~close).any():
-            message = f"{name}: {int(wrong.sum())} elements differ, first at {wrong.nonzero()[0].tolist()}"
-            verdict.findings.append(Finding("mismatch", "error", message))
+    """Without `explain`, a mismatch gets one line, and the case itself is not examined for warnings."""
+    verdict, checks, spent = Verdict(), [], reference.deriving_time
+    for spec in reference.specs.values():
+        output = Output(reference, spec, rtol, atol, roundings)
+        comparator = comparator_of(output)
+        check = Check(output, comparator, comparator.select(output))
+        count = int(check.compared.count_nonzero())
+        verdict.compared += count
+        if fault := _malformed(output, execution.outputs.get(spec.name)):
+            verdict.findings.append(Finding("mismatch", "error", f"output {spec.name!r}: {fault}", *spec.place))
+        elif count:
+            checks.append(check)
+            _judge_output(verdict, check, execution, explain)
     if not verdict.compared:
-        verdict.findings.append(Finding("vacuous", "error", "nothing was compared"))
+        verdict.findings.append(_nothing_compared(reference))
+    elif explain:
+        if not verdict.findings:
+            verdict.findings += too_wide(checks)
+        verdict.findings += [finding for check in checks for finding in too_narrow(check)]
+    verdict.tolerance_time = reference.deriving_time - spent
     return verdict
+
+
+def _malformed(output: Output, got: Tensor | None) -> str | None:
+    """Nothing is broadcast or converted to make it fit."""
+    if got is None:
+        return "the engine gave no result"
+    if got.shape != output.expected.shape:
+        return f"the result has the shape {list(got.shape)}, not {list(output.expected.shape)}"
+    if got.dtype != output.expected.dtype:
+        return f"the result has the dtype {name_of(got.dtype)}, not {name_of(output.expected.dtype)}"
+    return None
+
+
+def _nothing_compared(reference: Reference) -> Finding:
+    specs = list(reference.specs.values())
+    if not specs:
+        return Finding("vacuous", "error", "nothing was compared: no spec has is_output=True")
+    if not any(x.numel() for x in reference.expected.values()):
+        why = "every output is empty"
+    elif any(mask.any() for mask in reference.compared.values()):
+        why = "the region holds no element that the golden gave a number"
+    else:
+        why = 'the golden is NaN everywhere, which means "do not compare"'
+    return Finding("vacuous", "error", f"nothing was compared: {why}", *specs[0].place)
+
+
+def _judge_output(verdict: Verdict, check: Check, execution: Execution, explain: bool) -> None:
+    output, compared, name = check.output, check.compared, check.output.spec.name
+    got = execution.outputs[name]
+    if (undefined := execution.undefined.get(name)) and (missing := undefined.mask & compared).any():
+        verdict.findings += undefined.explain(missing)
+        compared = compared & ~missing
+        if not compared.any():
+            return
+    outcome = check.comparator.compare(output, got, compared, derive=True)
+    used = float(outcome.share.max())
+    verdict.tolerance_used = max(verdict.tolerance_used, used)
+    if used <= 1:
+        return
+    wrong = outcome.share > 1
+    lines = [f"output {name!r}: {int(wrong.sum())} of {int(compared.sum())} elements {outcome.rule}"]
+    traced = []
+    if explain:
+        worst = _worst(output, got, wrong)
+        lines += [_element(output, got, outcome, index) for index in worst]
+        lines += describe(Mismatch(output, got, compared, wrong))
+        verdict.heat_maps[name] = heat_map(outcome.share, compared)
+        if got.numel() > _WORST_SHOWN:
+            lines.append(verdict.error_maps.setdefault(name, error_map(outcome.share, compared)))
+        traced = execution.trace(name, worst[0]) if execution.trace else []
+    message = "\n".join([lines[0], *(textwrap.indent(line, "    ") for line in lines[1:])])
+    verdict.findings += [Finding("mismatch", "error", message, *output.spec.place), *traced]
+
+
+def _worst(output: Output, got: Tensor, wrong: Tensor) -> list[tuple[int, ...]]:
+    """By error: an element with next to no tolerance is not the most telling for that."""
+    errors = output.error(got).masked_fill(~wrong, -1).flatten()
+    order = errors.sort(descending=True, stable=True).indices[: min(_WORST_SHOWN, int(wrong.sum()))]
+    return [tuple(map(int, np.unravel_index(int(flat), got.shape))) for flat in order]
+
+
+def _element(output: Output, got: Tensor, outcome: Outcome, index: tuple[int, ...]) -> str:
+    values = output.numbers(got[index]).item(), output.wanted[index].item()
+    if output.is_real:
+        digits = 17 if unit(got.dtype) < 1e-9 else 9
+        text = f"got {values[0]:.{digits}g}, expected {values[1]:.{digits}g}, off by {abs(values[0] - values[1]):.3g}"
+    else:
+        actual, wanted = (v % 2**64 if output.spec.dtype.is_unsigned_int() else v for v in values)
+        text = f"got {actual}, expected {wanted}"
+    allowed = "" if outcome.allowed is None else f", allowed {outcome.allowed[index].item():.3g}"
+    return f"{list(index)}: {text}{allowed}"

@@ -1,35 +1,70 @@
-"""Runs the user's golden on private copies."""
+"""What a case expects. One reference serves any number of executions."""
 
 from __future__ import annotations
 
-import traceback
+import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
-from harness.core.finding import CaseError, Finding
-
-if TYPE_CHECKING:
-    from harness.core.specs import TensorSpec
+from harness.core.engine import Rounding
+from harness.core.specs import TensorSpec
+from harness.verdict.bound import derive_bounds
+from harness.verdict.formats import is_real
+from harness.verdict.golden import Golden
 
 
 @dataclass
 class Reference:
-    expected: dict[str, torch.Tensor]
+    golden: Golden
+    specs: dict[str, TensorSpec]  # Of the outputs.
+    expected: dict[str, Tensor]  # In the dtype of the spec.
+    compared: dict[str, Tensor]  # False where the golden is NaN.
+    deriving_time: float = 0.0
+    _bounds: dict[tuple[Rounding, ...] | None, dict[str, Tensor]] = field(default_factory=dict)
+
+    def has_bounds(self, roundings: Sequence[Rounding] | None) -> bool:
+        return (None if roundings is None else tuple(roundings)) in self._bounds
+
+    def bounds(self, roundings: Sequence[Rounding] | None) -> dict[str, Tensor]:
+        """The derived bounds. The first call runs the golden again."""
+        key = None if roundings is None else tuple(roundings)
+        if key not in self._bounds:
+            started = time.perf_counter()
+            self._bounds[key] = derive_bounds(self.golden, self.expected, roundings)
+            self.deriving_time += time.perf_counter() - started
+        return self._bounds[key]
 
 
 def run_golden(
-    golden: Callable[[dict[str, torch.Tensor]], object],
-    tensors: Mapping[str, torch.Tensor],
-    specs: Sequence[TensorSpec],
+    function: Callable[[dict[str, Tensor]], object], tensors: Mapping[str, Tensor], specs: Sequence[TensorSpec]
 ) -> Reference:
-    copies = {name: tensor.clone() for name, tensor in tensors.items()}
-    try:
-        golden(copies)
-    except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        message = f"the golden raised {type(error).__name__}: {error}"
-        raise CaseError([Finding("golden", "error", message, frame.filename, frame.lineno)]) from None
-    return Reference({spec.name: copies[spec.name] for spec in specs if spec.is_output})
+    """Raises `CaseError` if the golden does, or leaves what no kernel could. `tensors` are kept, unchanged."""
+    outputs = {spec.name: spec for spec in specs if spec.is_output}
+    golden = Golden(function, tensors, tuple(outputs))
+    reference = Reference(golden, outputs, {}, {})
+    for name, values in golden.run(golden.copies()).items():
+        dtype = tensors[name].dtype
+        compared = ~values.isnan() if is_real(values.dtype) else torch.ones(values.shape, dtype=torch.bool)
+        if values.dtype != dtype and not is_real(dtype):
+            values = _as_integers(golden, outputs[name], values, compared)
+        elif values.dtype != dtype and (lost := values.to(dtype).isnan() & compared).any():
+            raise golden.fault(f"the golden gave {name!r} the value {values[lost][0].item()}, too large for its dtype")
+        reference.expected[name], reference.compared[name] = values.to(dtype).contiguous(), compared
+    return reference
+
+
+def _as_integers(golden: Golden, spec: TensorSpec, values: Tensor, compared: Tensor) -> Tensor:
+    """A golden may rebind an integer output to another dtype, if no value is lost."""
+    numbers, bits = values.double().masked_fill(~compared, 0), spec.dtype.get_bit()
+    low, high = -(2.0 ** (bits - 1)), 2.0 ** (bits - spec.dtype.is_signed_int()) - 1
+    if not spec.dtype.is_int():
+        low, high = 0, 1
+    elif spec.dtype.is_unsigned_int() and bits == 8:  # Wider unsigned types travel as signed, so may look negative.
+        low = 0
+    if (lost := (numbers != numbers.round()) | (numbers < low) | (numbers > high)).any():
+        value = values[lost][0].item()
+        raise golden.fault(f"the golden gave {spec.name!r} the value {value}, which {spec.dtype} cannot hold")
+    return numbers.long() if values.is_floating_point() else values

@@ -1,0 +1,217 @@
+"""The squared error of every tensor that a golden holds.
+
+Errors belong to storages, so that views and writes through them need no care. A storage of exact values has no entry
+to speak of, which is what keeps a large input free. An entry is FP64, and each element is one of:
+
+    zero        exact
+    positive    the squared error, not counting a last rounding to a narrow type: that is charged where it is used
+    negative    the same, for a cast that must come out the same in the kernel
+    NaN         made where we could not see
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from harness.verdict.bound.precision import SAFETY, Precision, Role
+from harness.verdict.formats import is_real, tiny, unit
+
+LARGE = 1 << 17  # Elements. Past this, a pass over an exact operand is worth avoiding.
+
+
+@dataclass
+class _Entry:
+    dtype: torch.dtype
+    squares: Tensor | None = None  # One for each element of the storage; None if they are all the same, and then:
+    unseen: bool = False
+    is_input: bool = False
+    exposed: bool = False  # NumPy can write to it at any time.
+
+
+class Ledger:
+    def __init__(self, precision: Precision, inputs: Iterable[Tensor], outputs: Iterable[Tensor]) -> None:
+        self.precision = precision
+        self.leaked = False  # A computed value has left torch, so any Python float may descend from one.
+        self.narrowed_a_factor = False
+        self._entries: WeakKeyDictionary[torch.UntypedStorage, _Entry] = WeakKeyDictionary()
+        self._entries.update({x.untyped_storage(): _Entry(x.dtype, is_input=True) for x in inputs})
+        self._entries.update({x.untyped_storage(): _Entry(x.dtype) for x in outputs})
+
+    def read(self, x: Tensor) -> Tensor | None:
+        """The entry of `x` as it is stored; None if it is exact."""
+        entry = self._entries.get(x.untyped_storage())
+        if entry is not None and entry.dtype == x.dtype and not entry.exposed:
+            if entry.squares is not None:
+                return self.writable(x)
+            if not entry.unseen:
+                return None
+        elif entry is not None and entry.is_input and entry.squares is None and not entry.unseen:
+            return None  # The bits of an input, read as another type.
+        return torch.tensor(math.nan, dtype=torch.float64).expand(x.shape) if is_real(x.dtype) else None
+
+    def writable(self, x: Tensor) -> Tensor:
+        """The entry of `x`, as a view that can be written."""
+        storage = x.untyped_storage()
+        entry = self._entries.setdefault(storage, _Entry(x.dtype, unseen=is_real(x.dtype)))
+        if entry.dtype != x.dtype:  # Written as another type than it was made in.
+            entry.squares, entry.unseen = None, True
+            return torch.zeros(x.shape, dtype=torch.float64)
+        size = storage.nbytes() // x.element_size()
+        if entry.squares is None or len(entry.squares) != size:
+            entry.squares = torch.full((size,), math.nan if entry.unseen else 0.0, dtype=torch.float64)
+        return entry.squares.as_strided(x.shape, x.stride(), x.storage_offset())
+
+    def write(self, x: Tensor, squares: Tensor | None) -> None:
+        """`x` was overwritten."""
+        if squares is not None:
+            self.writable(x).copy_(squares)
+        elif not self.is_exact(x):
+            self.writable(x).zero_()
+
+    def create(self, x: Tensor, squares: Tensor | None) -> None:
+        """`x` is new. We may keep `squares`."""
+        entry = self._entries[x.untyped_storage()] = _Entry(x.dtype)
+        if squares is None:
+            return
+        fills_storage = x.is_contiguous() and x.untyped_storage().nbytes() == x.numel() * x.element_size()
+        if fills_storage and squares.shape == x.shape and squares.is_contiguous() and squares._base is None:
+            entry.squares = squares.view(-1)
+        else:
+            self.writable(x).copy_(squares)
+
+    def knows(self, x: Tensor) -> bool:
+        return x.untyped_storage() in self._entries
+
+    def is_exact(self, x: Tensor) -> bool:
+        entry = self._entries.get(x.untyped_storage())
+        return entry is not None and entry.dtype == x.dtype and entry.squares is None and not entry.unseen
+
+    def leave(self, x: Tensor, *, shared: bool) -> None:
+        """The values of `x` leave torch; if `shared`, its memory does."""
+        self.leaked |= is_real(x.dtype) and self.read(x) is not None
+        entry = self._entries.get(x.untyped_storage())
+        if shared and entry is not None and not entry.is_input:
+            entry.exposed = True
+
+    def carried(self, x: Tensor) -> Tensor | None:
+        """The squared error of `x` as a plain number for each element."""
+        squares = self.read(x)
+        if squares is None or not squares.numel():
+            return None
+        if squares.amin() >= 0:
+            return squares
+        if x.numel() == 1 and squares.isnan():  # torch.tensor(0.1) is a constant like 0.1.
+            return torch.full_like(squares, self.constant(x.item()))
+        return self.resolve(x, squares).abs()
+
+    def resolve(self, x: Tensor, squares: Tensor) -> Tensor:
+        """Replace the marks of unseen values by the blind estimate."""
+        unseen = squares.isnan()
+        return torch.where(unseen, self.blind(x.double(), unseen), squares) if unseen.any() else squares
+
+    def blind(self, values: Tensor, among: Tensor) -> Tensor:
+        """The squared error of a long sum as large as the value, or as a typical one `among` them if it cancelled."""
+        values = values.nan_to_num(0.0, 0.0, 0.0)
+        # The median of distinct values: a mask of -1e30 must not pass for typical.
+        sizes = values[among].abs()
+        sizes = sizes[:: max(1, len(sizes) // 4096) | 1].unique()
+        typical = 1.5 * float(sizes.median()) if len(sizes) else 0.0
+        return (values.square() + typical**2) * self._blind_unit() ** 2
+
+    def _blind_unit(self) -> float:
+        precision = self.precision
+        narrow = 2 * precision.narrow_unit * precision.narrows_inside
+        return math.hypot(precision.unit * math.sqrt(precision.blind_length + 16), narrow)
+
+    def constant(self, value: complex) -> float:
+        """The squared error of a Python number that is an operand."""
+        if not isinstance(value, float) or is_plain(value):
+            return 0.0
+        error = value * (self._blind_unit() if self.leaked else self.precision.step)
+        return error * error
+
+    def operand(self, x: Tensor, role: Role) -> Tensor | None:
+        """The squared error of `x` where it is used, with the roundings to narrow types that it may have had."""
+        squares, precision = self._with_own_rounding(x), self.precision
+        if not is_real(x.dtype) or precision.narrow is None or not precision.may_round(role):
+            return squares
+        if unit(x.dtype) >= precision.narrow_unit:
+            return squares
+        if squares is None and not (precision.narrows_inside and _needs_rounding(x, precision.narrow)):
+            return None
+        self.narrowed_a_factor |= role == "factor"
+        charge = _rounding(x, precision.narrow, precision.narrow_unit)
+        if squares is None:
+            return charge.mul_(x.to(precision.narrow).to(x.dtype) != x)
+        return torch.addcmul(squares, charge, squares.sign())
+
+    def _with_own_rounding(self, x: Tensor) -> Tensor | None:
+        """A value that the golden holds in a narrow type was rounded by the golden, and otherwise by the kernel."""
+        squares = self.carried(x)
+        if squares is None or not is_real(x.dtype) or unit(x.dtype) <= self.precision.unit:
+            return squares
+        return torch.addcmul(squares, _rounding(x, x.dtype, unit(x.dtype)), squares.sign(), value=2)
+
+    def converted(
+        self, x: Tensor, dtype: torch.dtype, convert: Callable[[Tensor], Tensor] | None = None
+    ) -> Tensor | None:
+        """The entry of `x` after a cast to `dtype`: by `convert`, or else by torch's rule."""
+        squares = self.read(x)
+        if dtype == x.dtype:
+            return squares
+        convert = convert or (lambda values: values.to(dtype))
+        holds_all = x.dtype == torch.bool or (
+            is_real(x.dtype) and is_real(dtype) and unit(dtype) < unit(x.dtype) and tiny(dtype) <= tiny(x.dtype)
+        )
+        if squares is None and (holds_all or not is_real(dtype)):
+            return None
+        unseen = None if squares is None else squares.isnan()
+        squares = self._with_own_rounding(x)
+        if not holds_all:
+            squares = self._narrowed(x, squares, dtype, convert)
+        if squares is not None and unseen is not None and is_real(dtype):
+            return squares.masked_fill(unseen, math.nan)
+        return squares
+
+    def _narrowed(
+        self, x: Tensor, squares: Tensor | None, dtype: torch.dtype, convert: Callable[[Tensor], Tensor]
+    ) -> Tensor | None:
+        values, result = x.double(), convert(x).double()
+        changed = (result != values) & is_real(dtype)
+        if squares is None and not changed.any():
+            return None
+        # Enough to make a tie go either way.
+        least = (values * self.precision.unit).square_().mul_(changed).nan_to_num_(0.0, 0.0, 0.0)
+        squares = least if squares is None else torch.maximum(squares, least)
+        reach = squares.sqrt().mul_(SAFETY)
+        low, high = convert(values - reach).double(), convert(values + reach).double()
+        if not is_real(dtype):
+            return (torch.maximum(high - result, result - low) / SAFETY).square_()
+        if self.precision.everywhere or unit(dtype) <= self.precision.unit:
+            return squares
+        return torch.where(low == high, -squares, squares)
+
+
+def is_plain(value: float) -> bool:
+    """Whether every float type of 16 bits or more holds `value` exactly, range apart."""
+    return not math.isfinite(value) or (math.frexp(value)[0] * 256).is_integer()
+
+
+def _rounding(x: Tensor, dtype: torch.dtype, roundoff: float) -> Tensor:
+    squares = x.to(torch.float64, copy=True).square_().nan_to_num_(0.0, 0.0, 0.0)
+    return squares.clamp_(min=tiny(dtype) ** 2).mul_(roundoff**2)
+
+
+def _needs_rounding(x: Tensor, dtype: torch.dtype) -> bool:
+    """False for an input that was widened from `dtype`. A large tensor is judged by a sample of its storage."""
+    if x.numel() > LARGE:
+        size = x.untyped_storage().nbytes() // x.element_size()
+        stride = size // 2048 | 1
+        x = x.as_strided((size // stride,), (stride,), 0)
+    return not torch.equal(x.to(dtype).to(x.dtype), x)

@@ -1,0 +1,236 @@
+"""Follows a golden op by op and keeps its ledger. The golden computes exactly what it would without us."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from harness.verdict.bound.call import Call
+from harness.verdict.bound.ledger import Ledger, is_plain
+from harness.verdict.bound.rules import rule_for
+from harness.verdict.casting import cast
+from harness.verdict.formats import is_real
+
+MOST_TINY_OPS = 20_000  # Each costs us about 0.1 ms, however few elements it has.
+
+# Ops that only move data. The same op moves the errors, if its arguments of the names in _DATA are replaced.
+_MOVES = """cat stack index _unsafe_index index_select gather take embedding index_put _index_put_impl index_copy
+    index_fill scatter masked_fill masked_scatter masked_select where repeat flip roll tril triu constant_pad_nd fill zero
+    slice_scatter select_scatter diagonal_scatter diag_embed im2col reflection_pad1d reflection_pad2d
+    replication_pad1d replication_pad2d""".split()  # noqa: SIM905
+_DATA = {"self", "tensors", "src", "source", "values", "value", "other", "weight"}
+_CONVERSIONS = ("clone", "_to_copy", "copy")
+_CONSTANTS = """empty empty_like empty_strided new_empty zeros zeros_like new_zeros ones ones_like new_ones eye
+    full full_like new_full scalar_tensor arange""".split()  # noqa: SIM905
+_LEAKS = {Tensor.item, Tensor.tolist, Tensor.__float__}
+_SHARES = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
+# What an op does when it cannot take FP64 operands or our shapes.
+_REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError, ArithmeticError)
+
+
+class TooManyOps(BaseException):
+    """Not an Exception, so that no golden swallows it."""
+
+
+@dataclass(frozen=True)
+class _Op:
+    name: str
+    parameters: tuple[str, ...]
+    keywords: tuple[str, ...]
+    written: tuple[str, ...]
+    pointwise: bool
+    composite: bool
+    aliases: bool  # Returns a view, or changes only a tensor's shape.
+
+
+@functools.cache
+def _describe(func: Any) -> _Op:
+    arguments = func._schema.arguments
+    return _Op(
+        func.overloadpacket.__name__.removesuffix("_"),
+        tuple(a.name for a in arguments),
+        tuple(a.name for a in arguments if a.kwarg_only),
+        tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write),
+        torch.Tag.pointwise in func.tags,
+        func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd),
+        func.is_view or torch.Tag.inplace_view in func.tags or func is torch.ops.aten._unsafe_view.default,
+    )
+
+
+def _listed(value: Any) -> list[Tensor]:
+    return [x for x in (value if isinstance(value, list | tuple) else [value]) if isinstance(x, Tensor)]
+
+
+class _Ops(TorchDispatchMode):
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.ledger = ledger
+        self.paused = False
+        self._tiny_ops = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise torch imports its compiler, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op, kwargs = _describe(func), kwargs or {}
+        if op.composite and not self.paused:  # Under inference_mode torch does not take these apart for us.
+            with self:
+                return func.decompose(*args, **kwargs)
+        if self.paused or op.aliases:
+            result = func(*args, **kwargs)
+            if op.name == "lift_fresh" and not self.paused and result.numel() == 1 and not self.ledger.knows(result):
+                self.ledger.create(result, self._stored(result.item(), result, trusted=False))
+            return result
+        arguments = dict(zip(op.parameters, args, strict=False), **kwargs)
+        accumulates = arguments.get("accumulate") or arguments.get("reduce")
+        if op.name in _CONVERSIONS or op.name in _CONSTANTS or (op.name in _MOVES and not accumulates):
+            result = func(*args, **kwargs)
+            self._record(op, result, lambda first: self._moved(func, op, arguments, first))
+            return result
+        if op.written == ("self",):
+            arguments = self._before_write(arguments)
+        result = func(*args, **kwargs)
+        self._record(op, result, lambda first: self._computed(op, func, arguments, first))
+        return result
+
+    def _record(self, op: _Op, result: Any, rule: Callable[[Tensor], Tensor | None]) -> None:
+        for position, x in enumerate(_listed(result)):
+            try:
+                squares = rule(x) if position == 0 else _unseen(x)
+                if not op.written:
+                    self.ledger.create(x, squares)
+                elif squares is not _IN_PLACE:
+                    self.ledger.write(x, squares)
+            except _REFUSALS:
+                (self.ledger.write if op.written else self.ledger.create)(x, _unseen(x))
+
+    def _before_write(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Copy the operand that an in-place op is about to destroy."""
+        target = arguments["self"]
+        if not isinstance(target, Tensor):
+            return arguments
+        copy, squares = target.clone(), self.ledger.read(target)
+        self.ledger.create(copy, None if squares is None else squares.clone())
+        return {name: copy if x is target else x for name, x in arguments.items()}
+
+    def _stored(self, value: Any, like: Tensor, *, trusted: bool = True) -> Tensor | None:
+        """The entry of a Python number that is put in a tensor. Unless it is plain, Python may have computed it."""
+        exact = not is_real(like.dtype) or value == 0 or not math.isfinite(value) or (trusted and is_plain(value))
+        return None if exact else _unseen(like)
+
+    def _moved(self, func: Any, op: _Op, arguments: dict[str, Any], result: Tensor) -> Tensor | None:
+        ledger = self.ledger
+        if op.name in _CONSTANTS:
+            numbers = [arguments[name] for name in ("fill_value", "s", "start", "step") if name in arguments]
+            return next((e for x in numbers if (e := self._stored(x, result)) is not None), None)
+        if op.name in _CONVERSIONS:
+            squares = ledger.converted(arguments.get("src", arguments["self"]), result.dtype)
+            return None if squares is None else squares.clone()
+
+        def entry(x: Any) -> Tensor | None:
+            return ledger.converted(x, result.dtype) if isinstance(x, Tensor) else self._stored(x, result)
+
+        data = {name: x if name == "tensors" else [x] for name, x in arguments.items() if name in _DATA}
+        entries = {name: [entry(x) for x in xs] for name, xs in data.items()}
+        doubt = ledger.carried(arguments["condition"]) if op.name == "where" else None
+        if doubt is None and all(e is None for es in entries.values() for e in es):
+            return _IN_PLACE if op.written == ("self",) and ledger.is_exact(result) else None
+        replaced = {name: x for name, x in arguments.items() if name == "self" or name not in op.written}
+        for name, xs in data.items():
+            twins = [_twin(x, e) for x, e in zip(xs, entries[name], strict=True)]
+            replaced[name] = twins if name == "tensors" else twins[0]
+        if op.written == ("self",):
+            replaced["self"] = ledger.writable(result)
+            _call(func, op, replaced)
+            return _IN_PLACE
+        squares = _functional(op, func, replaced)
+        if doubt is not None:  # The kernel may take the other side.
+            gap = (arguments["self"].double() - arguments["other"].double()).square().nan_to_num(0.0, 0.0)
+            squares = torch.where(doubt > 0, squares.abs() + doubt * gap, squares)
+        return squares
+
+    def _computed(self, op: _Op, func: Any, arguments: dict[str, Any], result: Tensor) -> Tensor | None:
+        operands = [x for x in arguments.values() if isinstance(x, Tensor)]
+        if not is_real(result.dtype) and all(self.ledger.read(x) is None for x in operands):
+            return None
+        if not operands:
+            return _unseen(result)
+        self._tiny_ops += max(x.numel() for x in operands) < 256
+        if self._tiny_ops > MOST_TINY_OPS:
+            raise TooManyOps
+        arguments = {name: x for name, x in arguments.items() if name == "self" or name not in op.written}
+
+        def again(**changed: Tensor) -> Tensor:
+            return _functional(op, func, {**arguments, **changed})
+
+        squares = rule_for(op.name, op.pointwise)(Call(self.ledger, op.name, arguments, result, again, self._follow))
+        # An infinity has no error, and a zero that multiplies one passes none on.
+        return None if squares is None else squares.nan_to_num(0.0, 0.0, 0.0)
+
+    def _follow(self, steps: Callable[[], Tensor]) -> Tensor | None:
+        with self:
+            result = steps()
+        return self.ledger.carried(result)
+
+
+_IN_PLACE = torch.empty(0)  # A rule's answer when it has updated the ledger itself.
+
+
+def _unseen(x: Tensor) -> Tensor | None:
+    return torch.tensor(math.nan, dtype=torch.float64) if is_real(x.dtype) else None
+
+
+def _twin(x: Any, squares: Tensor | None) -> Any:
+    """An argument like `x` that holds its errors."""
+    if not isinstance(x, Tensor):
+        return 0.0 if squares is None else math.nan
+    return (torch.zeros((), dtype=torch.float64) if squares is None else squares).expand(x.shape)
+
+
+def _call(func: Any, op: _Op, arguments: dict[str, Any]) -> Any:
+    positional = [x for name, x in arguments.items() if name not in op.keywords]
+    return func(*positional, **{name: x for name, x in arguments.items() if name in op.keywords and name != "dtype"})
+
+
+def _functional(op: _Op, func: Any, arguments: dict[str, Any]) -> Tensor:
+    """The first result of the form of the op that writes to none of its arguments."""
+    return _listed(_call(getattr(torch.ops.aten, op.name) if op.written else func, op, arguments))[0]
+
+
+class _Exits(TorchFunctionMode):
+    """Sees what is no op to torch: values that leave it, and our `cast`."""
+
+    def __init__(self, ops: _Ops) -> None:
+        super().__init__()
+        self.ops = ops
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not cast and func not in _LEAKS and func not in _SHARES:
+            return func(*args, **(kwargs or {}))
+        ledger, self.ops.paused = self.ops.ledger, True
+        try:
+            result = func(*args, **(kwargs or {}))
+            if func is cast:
+                squares = ledger.converted(args[0], result.dtype, lambda values: cast(values, *args[1:]))
+                ledger.create(result, None if squares is None else squares.clone())
+            else:
+                ledger.leave(args[0], shared=func in _SHARES)
+            return result
+        finally:
+            self.ops.paused = False
+
+
+@contextmanager
+def tracing(ledger: Ledger) -> Iterator[None]:
+    with _Ops(ledger) as ops, _Exits(ops):
+        yield

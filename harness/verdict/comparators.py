@@ -1,0 +1,222 @@
+"""The ways to compare one output. Users reach them as `harness.compare`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from harness.core.blame import blaming, definition_place
+from harness.core.finding import CaseError, Finding
+from harness.core.names import choose
+from harness.verdict.formats import ordinal
+from harness.verdict.output import Output, share_of
+
+
+@dataclass(frozen=True)
+class Outcome:
+    share: Tensor  # Each element's error as a share of what is allowed: above 1 it is wrong.
+    rule: str  # Completes "N elements ...".
+    allowed: Tensor | None = None  # The largest error that each element may have, if the rule has such a thing.
+
+
+class Comparator:
+    """The default: every element within its tolerance."""
+
+    def select(self, output: Output) -> Tensor:
+        """The elements to compare."""
+        return output.reference.compared[output.spec.name]
+
+    def is_users(self, output: Output) -> bool:
+        """Whether the user chose how strict it is."""
+        return output.rtol is not None or output.atol is not None
+
+    def uses_tolerance(self) -> bool:
+        return True
+
+    def compare(self, output: Output, got: Tensor, compared: Tensor, *, derive: bool) -> Outcome:
+        share, allowed = output.share(got, compared, derive=derive)
+        return Outcome(share, output.rule, allowed if output.is_real else None)
+
+
+class _OwnRule(Comparator):
+    def is_users(self, output: Output) -> bool:
+        return True
+
+    def uses_tolerance(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class _Ulp(_OwnRule):
+    most: int
+
+    def compare(self, output: Output, got: Tensor, compared: Tensor, *, derive: bool) -> Outcome:
+        distance = output.error(got)
+        if output.is_real:
+            a, b = (ordinal(x.nan_to_num(0.0, 0.0, 0.0), got.dtype) for x in (got.double(), output.wanted))
+            steps = torch.where((a < 0) == (b < 0), (a - b).double(), a.double() - b.double()).abs()
+            distance = torch.where(distance.isinf(), distance, steps)
+        return Outcome(share_of(distance.masked_fill(~compared, 0), self.most), f"are more than {self.most} ULP off")
+
+
+@dataclass(frozen=True)
+class _Outliers(Comparator):
+    share: float
+    cap: float
+
+    def is_users(self, output: Output) -> bool:
+        return True
+
+    def compare(self, output: Output, got: Tensor, compared: Tensor, *, derive: bool) -> Outcome:
+        plain = super().compare(output, got, compared, derive=derive)
+        outside, budget = plain.share > 1, math.floor(self.share * int(compared.sum()) + 1e-9)
+        if int(outside.sum()) > budget:
+            return Outcome(plain.share, f"{plain.rule}, where {budget} may", plain.allowed)
+        capped = torch.where(outside, share_of(output.error(got), self.cap), plain.share)
+        return Outcome(capped, f"are off by more than the cap of {self.cap:g} on outliers")
+
+
+@dataclass(frozen=True)
+class _Region(Comparator):
+    where: Any
+    inner: Comparator
+
+    def select(self, output: Output) -> Tensor:
+        with blaming("golden", f"the region of {output.spec.name!r}", output.spec.place):
+            where = self.where(_Copies(output.reference.golden.inputs)) if callable(self.where) else self.where
+            mask = torch.zeros(output.expected.shape, dtype=torch.bool)
+            if isinstance(where, Tensor) and where.dtype == torch.bool:
+                mask |= where
+            elif where is None:  # As an index it would select everything.
+                raise TypeError("a region is an index or a boolean mask, not None")
+            else:
+                mask[where] = True
+        return mask & self.inner.select(output)
+
+    def is_users(self, output: Output) -> bool:
+        return self.inner.is_users(output)
+
+    def uses_tolerance(self) -> bool:
+        return self.inner.uses_tolerance()
+
+    def compare(self, output: Output, got: Tensor, compared: Tensor, *, derive: bool) -> Outcome:
+        return self.inner.compare(output, got, compared, derive=derive)
+
+
+@dataclass(frozen=True)
+class _TopK(_OwnRule):
+    scores: str | Callable[[Mapping[str, Tensor]], Tensor]
+    dim: int
+    ordered: bool
+    atol: float
+
+    def compare(self, output: Output, got: Tensor, compared: Tensor, *, derive: bool) -> Outcome:
+        with blaming("golden", f"top_k of {output.spec.name!r}", output.spec.place):
+            if output.is_real:
+                raise TypeError("it compares indices, so the output must have an integer dtype")
+            tensors = _Copies({**output.reference.golden.inputs, **output.reference.expected})
+            scores = (self.scores(tensors) if callable(self.scores) else tensors[self.scores]).double()
+            wanted = scores.gather(self.dim, output.wanted.masked_fill(~compared, 0))
+        index = output.numbers(got).masked_fill(~compared, -1)
+        valid = (index >= 0) & (index < scores.shape[self.dim])
+        ranked, order = index.sort(dim=self.dim, stable=True)
+        again = ranked.diff(dim=self.dim, prepend=ranked.narrow(self.dim, 0, 1) - 1) == 0
+        valid &= ~torch.zeros_like(again).scatter(self.dim, order, again)
+        chosen = scores.gather(self.dim, index.masked_fill(~valid, 0))
+        if not self.ordered:  # Give each chosen score the expected one of the same rank.
+            ranks = chosen.masked_fill(~compared, math.inf).argsort(self.dim).argsort(self.dim)
+            wanted = wanted.masked_fill(~compared, math.inf).sort(self.dim).values.gather(self.dim, ranks)
+        gap = (chosen - wanted).abs().masked_fill(chosen == wanted, 0).masked_fill(~valid, math.inf)
+        rule = "are repeated, out of range, or pick another score than the golden's"
+        return Outcome(share_of(gap.masked_fill(~compared, 0), self.atol), rule)
+
+
+@dataclass(frozen=True)
+class _Function(_OwnRule):
+    function: Callable[[Tensor, Tensor], object]
+
+    def compare(self, output: Output, got: Tensor, compared: Tensor, *, derive: bool) -> Outcome:
+        rule = f"are refused by {getattr(self.function, '__name__', 'the comparator')}"
+        blank = torch.zeros((), dtype=got.dtype)
+        with blaming("golden", f"the comparator of {output.spec.name!r}", definition_place(self.function)):
+            try:
+                answer = self.function(got.where(compared, blank), output.expected.where(compared, blank))
+            except AssertionError as error:
+                answer, rule = False, f"{rule} ({error})" if str(error) else rule
+            right = torch.as_tensor(True if answer is None else answer)
+            if right.dtype != torch.bool or (right.dim() and right.shape != got.shape):
+                raise TypeError("it must return a bool, a boolean mask of the output's shape, or None if it asserts")
+        error = output.error(got).masked_fill(~compared, 0)
+        wrong = ~right & compared
+        if not right.dim() and (error > 0).any():  # It refused the whole: point at what differs.
+            wrong &= error > 0
+        if output.is_real:
+            wrong |= got.isnan() & compared
+        return Outcome((2 + error).masked_fill(~wrong, 0), rule)
+
+
+class _Copies(dict[str, Tensor]):
+    """The case's tensors for a function of the user's, each copied when it is first asked for."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+
+    def __missing__(self, name: str) -> Tensor:
+        return self.setdefault(name, self._tensors[choose("tensor", name, self._tensors)].clone())
+
+
+def ulp(most: int) -> Comparator:
+    """Each element is at most `most` representable values from the golden's. For integers, `most` units."""
+    if not isinstance(most, int) or most < 0:
+        raise ValueError(f"ulp() takes a whole number, zero or more, not {most!r}")
+    return _Ulp(most)
+
+
+def region(where: Any, compare: Comparator | Callable[[Tensor, Tensor], object] | None = None) -> Comparator:
+    """Compare only `output[where]`, by `compare` if given.
+
+    `where` is an index such as `np.s_[:5, :17]`, a boolean mask, or a function of the case's tensors that returns one.
+    """
+    return _Region(where, as_comparator(compare))
+
+
+def top_k(
+    scores: str | Callable[[Mapping[str, Tensor]], Tensor], *, dim: int = -1, ordered: bool = True, atol: float = 0.0
+) -> Comparator:
+    """For indices into `scores` along `dim`: any distinct ones will do whose scores are the golden's, within `atol`.
+
+    `scores` is the name of a tensor of the case, or a function of its tensors.
+    """
+    if not atol >= 0:
+        raise ValueError(f"top_k() takes an atol of zero or more, not {atol!r}")
+    return _TopK(scores, dim, ordered, atol)
+
+
+def outliers(share: float, *, cap: float) -> Comparator:
+    """Up to `share` of the elements may be outside the tolerance, but none by an error of more than `cap`."""
+    if not 0 <= share < 1 or not 0 <= cap < math.inf:
+        raise ValueError(f"outliers() takes a share from 0 to below 1 and a finite cap, not {share!r} and {cap!r}")
+    return _Outliers(share, cap)
+
+
+def as_comparator(compare: object) -> Comparator:
+    if compare is None:
+        return Comparator()
+    if isinstance(compare, Comparator):
+        return compare
+    if not callable(compare) or compare in (ulp, region, top_k, outliers):
+        raise TypeError(f"`compare` takes a comparator such as compare.ulp(2), or a function; not {compare!r}")
+    return _Function(compare)
+
+
+def comparator_of(output: Output) -> Comparator:
+    try:
+        return as_comparator(output.spec.compare)
+    except TypeError as error:
+        message = f"spec {output.spec.name!r}: {error}"
+        raise CaseError([Finding("signature", "error", message, *output.spec.place)]) from None

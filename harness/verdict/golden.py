@@ -1,0 +1,67 @@
+"""Runs the user's golden, on private copies, and checks what it leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.core.blame import blaming, definition_place
+from harness.core.finding import CaseError, Finding
+from harness.core.names import did_you_mean
+from harness.verdict.formats import name_of
+
+
+@dataclass(frozen=True)
+class Golden:
+    function: Callable[[dict[str, Tensor]], object]
+    inputs: Mapping[str, Tensor]  # Every tensor of the case, as the kernel gets it. Never written.
+    outputs: tuple[str, ...]
+
+    def copies(self) -> dict[str, Tensor]:
+        return {name: tensor.clone() for name, tensor in self.inputs.items()}
+
+    def run(self, copies: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The outputs, in whatever dtype the golden left them."""
+        with blaming("golden", "the golden", definition_place(self.function)):
+            returned = self.function(copies)
+        outputs = {name: self._output(name, copies.get(name)) for name in self.outputs}
+        stray = [name for name in copies if name not in self.inputs]
+        handed_back = returned is not copies and _is_new_result(returned, outputs.values())
+        if (stray or handed_back) and outputs and all(_same(x, self.inputs[name]) for name, x in outputs.items()):
+            if stray:
+                hint = did_you_mean(str(stray[0]), self.outputs)
+                raise self.fault(f"the golden set no output, but {stray[0]!r}, which is no tensor of the case{hint}")
+            raise self.fault(f"the golden returned its result; assign it to tensors[{self.outputs[0]!r}] instead")
+        return outputs
+
+    def fault(self, message: str) -> CaseError:
+        return CaseError([Finding("golden", "error", message, *definition_place(self.function))])
+
+    def _output(self, name: str, value: object) -> Tensor:
+        if isinstance(value, np.ndarray | np.generic):
+            with blaming("golden", f"reading the golden's {name!r}", definition_place(self.function)):
+                value = torch.from_numpy(np.array(value))
+        if not isinstance(value, Tensor):
+            left = "nothing" if value is None else f"a {type(value).__name__}"
+            raise self.fault(f"the golden left {left} under the output {name!r}, not a tensor")
+        shape = list(self.inputs[name].shape)
+        if list(value.shape) != shape:
+            raise self.fault(f"the golden gave {name!r} the shape {list(value.shape)}; its spec says {shape}")
+        if value.is_complex():
+            raise self.fault(f"the golden gave {name!r} the dtype {name_of(value.dtype)}")
+        return value.detach().cpu()
+
+
+def _is_new_result(returned: object, outputs: Iterable[Tensor]) -> bool:
+    """A lambda that writes in place returns the output too."""
+    if isinstance(returned, Tensor):
+        return all(returned.untyped_storage() is not x.untyped_storage() for x in outputs)
+    return isinstance(returned, np.ndarray | dict)
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype and torch.equal(a.flatten().contiguous().view(torch.uint8), b.flatten().view(torch.uint8))

@@ -1,0 +1,205 @@
+"""Says what the wrong elements of an output have in common. Runs only after a failure."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from harness.verdict.bound.precision import too_coarse
+from harness.verdict.formats import name_of, ordinal, unit
+from harness.verdict.output import Output
+
+_TILE_SIDES = (256, 128, 64, 32, 16, 8)
+_FEWEST = 4  # Fewer wrong elements than this have anything in common by chance.
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    output: Output
+    got: Tensor
+    compared: Tensor
+    wrong: Tensor
+
+    @property
+    def pairs(self) -> tuple[Tensor, Tensor]:
+        """Got and expected, of the wrong elements."""
+        return self.output.numbers(self.got)[self.wrong].double(), self.output.wanted[self.wrong].double()
+
+    def close(self, a: Tensor, b: Tensor) -> Tensor:
+        """Near enough to support a guess."""
+        if not self.output.is_real:
+            return a == b
+        slack = max(4 * unit(self.got.dtype), 1e-4)
+        return torch.isclose(a, b, rtol=slack, atol=slack * float(b.abs().nan_to_num(0.0, 0.0).median()))
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    """Rows run over all axes but the last."""
+    return x.reshape(-1, x.shape[-1] if x.dim() else 1)
+
+
+def _spans(flags: Tensor) -> str:
+    """`3, 8..15`, for the places that are set."""
+    edges = torch.nn.functional.pad(flags.int(), (1, 1)).diff().nonzero().view(-1, 2)
+    text = ", ".join(f"{a}" if b == a + 1 else f"{a}..{b - 1}" for a, b in edges[:6].tolist())
+    return text + (f" and {len(edges) - 6} more runs" if len(edges) > 6 else "")
+
+
+def _whole(bad: Tensor, counted: Tensor) -> bool:
+    """Whether the parts with any wrong element are wrong throughout, luck apart, and some part is right."""
+    hit = bad > 0
+    return bool((bad >= 0.75 * counted)[hit].all() and (counted[~hit] > 0).any())
+
+
+def _places(m: Mismatch) -> Iterator[str]:
+    if int(m.wrong.sum()) < 2:
+        return
+    if torch.equal(m.wrong, m.compared):
+        yield "every compared element is wrong"
+        return
+    found = False
+    for axis in range(m.wrong.dim()):
+        bad, counted = (x.movedim(axis, 0).reshape(x.shape[axis], -1).sum(1) for x in (m.wrong, m.compared))
+        if int(counted.max()) > 1 and _whole(bad, counted):
+            found, hit = True, bad > 0
+            noun = {-1: "columns", -2: "rows"}.get(axis - m.wrong.dim(), f"slices of axis {axis}")
+            tail = bool(hit[int(hit.int().argmax()) :][counted[int(hit.int().argmax()) :] > 0].all())
+            yield f"whole {noun} are wrong: {_spans(hit)}" + (f" (the tail of {len(hit)})" if tail else "")
+    if not found:
+        yield from _tail(m) or _tiles(m) or _extent(m)
+
+
+def _tail(m: Mismatch) -> list[str]:
+    wrong, compared = m.wrong.flatten(), m.compared.flatten()
+    first = int(wrong.int().argmax())
+    if compared[:first].any() and wrong.sum() >= 0.9 * compared[first:].sum():
+        return [f"the tail is wrong: the last {len(wrong) - first} of {len(wrong)} elements"]
+    return []
+
+
+def _tiles(m: Mismatch) -> list[str]:
+    wrong, compared = as_matrix(m.wrong), as_matrix(m.compared)
+    shapes = [(h, w) for h in _TILE_SIDES for w in _TILE_SIDES if h < wrong.shape[0] and w < wrong.shape[1]]
+
+    def per_tile(x: Tensor, h: int, w: int) -> Tensor:
+        padded = torch.nn.functional.pad(x, (0, -x.shape[1] % w, 0, -x.shape[0] % h))
+        return padded.view(-1, h, padded.shape[1] // w, w).sum((1, 3))
+
+    # Count once in the smallest tiles, of which all the others are made.
+    least = _TILE_SIDES[-1]
+    cells = [per_tile(x.to(torch.uint8), least, least) for x in (wrong, compared)]
+    for h, w in sorted(shapes, key=lambda shape: -shape[0] * shape[1]):
+        bad, counted = (per_tile(x, h // least, w // least) for x in cells)
+        if _whole(bad, counted) and bad.sum() >= 0.9 * counted[bad > 0].sum():
+            corners = [f"[{r * h}, {c * w}]" for r, c in bad.nonzero()[:6].tolist()]
+            more = int((bad > 0).sum()) - len(corners)
+            return [f"whole {h}x{w} tiles are wrong, at {', '.join(corners)}" + (f" and {more} more" if more else "")]
+    return []
+
+
+def _extent(m: Mismatch) -> list[str]:
+    indices = m.wrong.nonzero()
+    low, high = indices.amin(0), indices.amax(0) + 1
+    if len(indices) < _FEWEST or (high - low).prod() > m.wrong.numel() / 2:
+        return []
+    return [f"all lie in [{', '.join(f'{a}:{b}' for a, b in zip(low.tolist(), high.tolist(), strict=True))}]"]
+
+
+def _special_values(m: Mismatch) -> Iterator[str]:
+    got, wanted = m.pairs
+    for what, count in (
+        ("NaN", got.isnan().sum()),
+        ("infinite where the golden is finite", (got.isinf() & wanted.isfinite()).sum()),
+        ("finite where the golden is infinite", (got.isfinite() & wanted.isinf()).sum()),
+    ):
+        if count:
+            yield f"{int(count)} of them {'is' if count == 1 else 'are'} {what}"
+
+
+def _unwritten(m: Mismatch) -> str | None:
+    got, _ = m.pairs
+    if torch.equal(got, m.output.numbers(m.output.initial)[m.wrong].double()):
+        return "they still hold what the buffer started with" + ("" if got.any() else ", zeros")
+    if len(got) >= _FEWEST and (got == got[0]).all():
+        return f"they are all {got[0].item():g}"
+    return None
+
+
+def _moved(m: Mismatch) -> str | None:
+    got, wanted = m.output.numbers(m.got).double(), m.output.wanted.double()
+    if int(m.wrong.sum()) < _FEWEST:
+        return None
+
+    def explains(candidate: Tensor) -> bool:
+        return bool(m.close(got[m.wrong], candidate[m.wrong]).double().mean() >= 0.9)
+
+    if wanted.dim() >= 2:
+        swapped = (*wanted.shape[:-2], wanted.shape[-1], wanted.shape[-2])
+        if explains(wanted.mT.reshape(wanted.shape)) or explains(wanted.reshape(swapped).mT):
+            return "the result is the transpose of the golden's"
+    for axis in range(wanted.dim()):
+        for shift in (1, -1):
+            if explains(wanted.roll(shift, axis)):
+                return f"the result is the golden's shifted by {shift:+} along axis {axis}"
+    return None
+
+
+def _one_ulp(m: Mismatch) -> str | None:
+    got, wanted = m.pairs
+    if not m.output.is_real or not (got.isfinite() & wanted.isfinite()).all():
+        return None
+    ours, theirs = ordinal(got, m.got.dtype), ordinal(wanted, m.got.dtype)
+    if not ((ours - theirs).abs() == 1).all():
+        return None
+    away = ours.abs() > theirs.abs()
+    if (away & (theirs % 2 == 0)).all():
+        how = "as at ties that the kernel rounds away from zero and the golden to even"
+    elif (~away & (ours % 2 == 0)).all():
+        how = "as at ties that the kernel rounds to even and the golden away from zero"
+    else:
+        ways = {"towards zero": ~away, "away from zero": away, "upwards": ours > theirs, "downwards": ours < theirs}
+        how = next((f"always {way}" for way, flags in ways.items() if flags.all()), "in either direction")
+    sites = [r for r in m.output.roundings or () if r.dtype == m.output.spec.dtype and not r.arithmetic]
+    casts = "".join(f"; the cast at {r.file}:{r.line} has mode {r.mode!r}" for r in sites[:3])
+    return f"each is one ULP of {name_of(m.got.dtype)} off, {how}{casts}. harness.cast rounds as pl.cast does"
+
+
+def _scaled(m: Mismatch) -> str | None:
+    got, wanted = m.pairs
+    if len(got) < _FEWEST or not (got.isfinite() & wanted.isfinite()).all():
+        return None
+    gap = got - wanted
+    factor, offset = float((got / wanted).nanmedian()), float(gap.median())
+    left = {
+        f"they are the golden's times a constant factor, {factor:.6g}": (got - factor * wanted).norm(),
+        f"they are the golden's plus a constant, {offset:.6g}": (gap - offset).norm(),
+    }
+    # A guess must account for nearly all of the error, or for all that rounding does not.
+    rounding = unit(m.got.dtype) * float(got.norm()) if m.output.is_real else 0.0
+    enough = min(max(0.05 * float(gap.norm()), rounding), 0.5 * float(gap.norm()))
+    return next((text for text, rest in left.items() if rest <= enough), None)
+
+
+def _narrowing(m: Mismatch) -> Iterator[str]:
+    """Only if the errors are small enough for it to be the cause."""
+    roundings, (got, wanted) = m.output.roundings, m.pairs
+    if not (roundings and m.output.is_derived):
+        return
+    for r in too_coarse(roundings, m.output.reference.golden.inputs.values())[:3]:
+        if r.dtype.get_bit() < 16 or (got - wanted).norm() < 0.1 * m.output.wanted[m.compared].norm():
+            yield (
+                f"the kernel rounds to {r.dtype} at {r.file}:{r.line}, which is coarser than every tensor of the case"
+                " and so does not widen the tolerance; if it is meant, round there in the golden too"
+            )
+
+
+# The first that fits is given.
+_GUESSES: tuple[Callable[[Mismatch], str | None], ...] = (_one_ulp, _unwritten, _scaled, _moved)
+
+
+def describe(mismatch: Mismatch) -> list[str]:
+    guess = next((text for guess in _GUESSES if (text := guess(mismatch))), None)
+    return [*_places(mismatch), *_special_values(mismatch), *([guess] if guess else []), *_narrowing(mismatch)]
