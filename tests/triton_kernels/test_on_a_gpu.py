@@ -1,0 +1,44 @@
+"""What only a real GPU can show."""
+
+import itertools
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from kernels.triton.neighbourhood import neighbourhood_attention
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no CUDA GPU")
+triton = pytest.importorskip("triton", reason="Triton is not installed")
+
+PLANTED = {"illegal_access": "device", "hang": "timeout", "overrun": "out-of-bounds", "short_store": "unwritten"}
+
+
+def test_each_planted_fault_costs_one_case(pytestconfig, tmp_path):
+    paths = ["tests/triton_kernels/planted_faults.py", "st/native"]
+    options = ["--platform=cuda", "-n4", "--strict-findings", f"--junitxml={tmp_path / 'junit.xml'}"]
+    subprocess.run([sys.executable, "-m", "pytest", *paths, *options], cwd=pytestconfig.rootpath, check=False)
+
+    cases = list(ElementTree.parse(tmp_path / "junit.xml").iter("testcase"))
+    assert len({(case.get("classname"), case.get("name")) for case in cases}) == len(cases) > 2 * len(PLANTED)
+    unpassed = {
+        case.get("name"): outcome.text
+        for case in cases
+        for outcome in case
+        if outcome.tag in ("failure", "error", "skipped")
+    }
+    assert len(unpassed) == len(PLANTED), unpassed
+    for fault, kind in PLANTED.items():
+        (text,) = (text for name, text in unpassed.items() if fault in name and "after" not in name)
+        assert f"[{kind}]" in text
+
+
+def test_bias_and_lse_are_run_time_arguments_of_one_kernel(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **about: compiled.append(about["repr"]))
+    q = torch.randn(1, 40, 2, 16, device="cuda")
+    for bias, lse in itertools.product([None, q.new_zeros(2, 9)], [None, q.new_zeros(1, 40, 2)]):
+        neighbourhood_attention(q, q, q, torch.empty_like(q), [5], bias=bias, lse=lse)
+    assert len(compiled) == 1, compiled
