@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -58,7 +58,6 @@ def _checksum(tensor: torch.Tensor) -> int:
 
 def save(path: Path, manifest: Manifest, groups: Mapping[str, Mapping[str, torch.Tensor]], cap: int) -> None:
     """Store each tensor as `group/name`, then drop the folder's oldest bundles until all fit in `cap` bytes."""
-    from filelock import FileLock
     from safetensors.torch import save_file
 
     tensors = {f"{group}/{name}": tensor for group, members in groups.items() for name, tensor in members.items()}
@@ -72,14 +71,21 @@ def save(path: Path, manifest: Manifest, groups: Mapping[str, Mapping[str, torch
         storages.add(address)
     checksums = {key: _checksum(tensor) for key, tensor in tensors.items()}
     header = json.dumps({"version": VERSION, **asdict(manifest), "checksums": checksums})
+    put(path, cap - size - len(header), lambda partial: save_file(tensors, partial, {_KEY: header}))
+
+
+def put(path: Path, room: int, write: Callable[[Path], object]) -> None:
+    """Have `write` make the bundle at `path`, after cutting the folder's others down to `room` bytes."""
+    from filelock import FileLock
+
     partial = path.with_name("partial.tmp")
     try:
         if not path.parent.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             (path.parent / ".gitignore").write_text("*\n")
         with FileLock(path.with_name(".lock")):
-            _make_room(path.parent, cap - size - len(header))
-            save_file(tensors, partial, {_KEY: header})
+            _make_room(path.parent, room)
+            write(partial)
             os.replace(partial, path)
     except (OSError, SafetensorError, KeyError) as error:  # KeyError: a dtype that safetensors lacks.
         with suppress(OSError):

@@ -27,6 +27,11 @@ def arch_of(platform: str) -> str:
     return platform.removesuffix("sim")
 
 
+def is_card(platform: str, engine: str) -> bool:
+    """Whether a case with this resolved engine runs on an accelerator."""
+    return platform not in (*SIM_PLATFORM_IDS, "cpu") and engine != "embedded"
+
+
 def platform_to_backend(platform: str) -> BackendType:
     is_a5 = arch_of(choose("PyPTO platform", platform, ALL_PLATFORM_IDS)) == "a5"
     return BackendType.Ascend950 if is_a5 else BackendType.Ascend910B

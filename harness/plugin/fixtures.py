@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Generator
 from dataclasses import dataclass, replace
+from platform import node
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -61,7 +62,12 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture(scope="session")
 def test_config(pytestconfig: pytest.Config) -> RunConfig:
     """The command line's settings, as a RunConfig."""
-    return replace(settings(pytestconfig).config)
+    chosen = settings(pytestconfig)
+    if "pypto" in chosen.engines.values():  # Tests hand it to the real toolchain's kernels.
+        from harness.engines.toolchain.builds import with_toolchain_enums
+
+        return replace(chosen.config, **with_toolchain_enums(chosen.config))
+    return replace(chosen.config)
 
 
 @pytest.fixture(scope="session")
@@ -132,7 +138,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
     config = placement(item).config
     engine = settings(item.config).engines[config.platform]
     runtime = None if engine == "native" else config.runtime or DEFAULT_RUNTIME
-    facts = {"engine": engine, "platform": config.platform, "runtime": runtime, "cases": records}
+    facts = {"engine": engine, "platform": config.platform, "runtime": runtime, "host": node(), "cases": records}
     report.harness = facts  # type: ignore[attr-defined]  # pytest and xdist carry a report's attributes along.
     return report
 

@@ -41,6 +41,11 @@ OPTIONS = {
     "replay-dir": _value("DIR", ".pto-replay", "where failures save their bundles (%(default)s)"),
     "replay-cap": _value("MIB", 2048, "most that the bundles may take; 0 saves none (%(default)s)", type=int),
     "replay-from": _value("BUNDLE", None, argparse.SUPPRESS),
+    "kernel-bench": _flag("time each case that passes, through pytest-benchmark"),
+    "baseline": _value("FILE", ".benchmarks/baseline.json", "earlier timings, for --kernel-bench (%(default)s)"),
+    "slowdown": _value("PERCENT", None, "report a case this much slower (10 on a device's clock, else 50)", type=float),
+    "fail-on-slowdown": _flag("a slowdown fails the run"),
+    "update-baseline": _flag("accept this run's timings as the baseline"),
     # Upstream's.
     "strategy": _value("NAME", "Default", "pass strategy (%(default)s)"),
     "memory-planner": _value("NAME", "default", "default, pypto, dsa-rp or ptoas"),
