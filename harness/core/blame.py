@@ -45,6 +45,12 @@ def definition_place(function: object) -> Place:
     return (code.co_filename, code.co_firstlineno) if code and not is_ours(code.co_filename) else (None, None)
 
 
+def parser_place(error: BaseException) -> Place | None:
+    """The kernel line that an error of the real toolchain's parser is about."""
+    span = getattr(error, "span", None)
+    return (span["filename"], span["line"]) if isinstance(span, dict) and span.get("line", 0) > 0 else None
+
+
 @contextmanager
 def blaming(kind: Kind, what: str, fallback: Place = (None, None)) -> Iterator[None]:
     """Raise whatever goes wrong inside as a `CaseError` that says `what` raised it."""
@@ -53,6 +59,6 @@ def blaming(kind: Kind, what: str, fallback: Place = (None, None)) -> Iterator[N
     except CaseError:
         raise
     except (Exception, SystemExit) as error:
-        place = user_place(reversed(list(traceback.walk_tb(error.__traceback__))))
+        place = parser_place(error) or user_place(reversed(list(traceback.walk_tb(error.__traceback__))))
         message = f"{what} raised {type(error).__name__}: {error}"
         raise CaseError([Finding(kind, "error", message, *(place if place[0] else fallback))]) from None

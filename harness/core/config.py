@@ -27,6 +27,7 @@ __all__ = [
     "MemoryPlanner",
     "OptimizationStrategy",
     "RunConfig",
+    "adopt",
     "overlay",
     "resolve_config",
     "session_config",
@@ -112,6 +113,16 @@ class RunConfig:
 
 
 _DEFAULTS = {field.name: field.default for field in fields(RunConfig)}
+
+
+def adopt(config: object) -> object:
+    """The real toolchain's `RunConfig` as one of ours. Anything else comes back as it is."""
+    if not (type(config).__name__ == "RunConfig" and type(config).__module__.startswith("pypto.")):
+        return config
+    given = {name: getattr(config, name) for name in _DEFAULTS if hasattr(config, name)}
+    if given["platform"] == DEFAULT_PLATFORM:  # Its default too, so it must not take a case off the card.
+        del given["platform"]
+    return RunConfig(**given)
 
 
 def overlay(below: RunConfig, above: RunConfig) -> RunConfig:

@@ -64,6 +64,11 @@ class DataType(Enum):
                 return member
         raise ValueError(f"no kernel dtype matches {dtype}")
 
+    @classmethod
+    def adopt(cls, dtype: object) -> DataType:
+        """Our member for a dtype of the real toolchain. Raises ValueError."""
+        return cls(str(dtype).replace("bfloat16", "bf16"))
+
     def get_bit(self) -> int:
         return self._bits
 

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from harness import engines
 from harness.core.blame import blaming, definition_place
 from harness.core.case import PTOTestCase
-from harness.core.config import Inherited, RunConfig, overlay, resolve_config, using_config
+from harness.core.config import Inherited, RunConfig, adopt, overlay, resolve_config, using_config
 from harness.core.finding import CaseError, Finding
-from harness.core.platforms import ALL_PLATFORM_IDS, NATIVE_PLATFORM_IDS, BackendType, platform_for
+from harness.core.platforms import ALL_PLATFORM_IDS, NATIVE_PLATFORM_IDS, platform_for
 from harness.core.result import CaseRun, RunResult
 from harness.core.specs import ScalarSpec, TensorSpec, check_specs
 
@@ -121,7 +121,7 @@ def _configure(run: CaseRun, shared: RunConfig) -> bool:
         raise CaseError([Finding("signature", "error", f"run() takes an instance of a PTOTestCase, not {given}")])
     with blaming("signature", "reading the case's settings", definition_place(case.define_tensors)):
         run.result.test_name = str(case.get_name())
-        if not isinstance(case.config, RunConfig):
+        if not isinstance(config := adopt(case.config), RunConfig):
             raise TypeError(f"the case's `config` must be a RunConfig, not a {type(case.config).__name__}")
         getters = RunConfig(
             platform=case.get_platform() or RunConfig.platform,
@@ -129,11 +129,11 @@ def _configure(run: CaseRun, shared: RunConfig) -> bool:
             memory_planner=case.get_memory_planner(),
             enable_pypto_l0c_double_buffer=case.get_enable_pypto_l0c_double_buffer(),
         )
-        own = overlay(case.config, getters)
+        own = overlay(config, getters)
         pinned = not isinstance(own.platform, Inherited)
         run.config = resolve_config(shared, own)
         # Ascend910B is also what a case says when it does not care, so only Ascend950 is a request.
-        if not pinned and case.get_backend_type() is BackendType.Ascend950 and run.config.platform in ALL_PLATFORM_IDS:
+        if not pinned and case.get_backend_type().name == "Ascend950" and run.config.platform in ALL_PLATFORM_IDS:
             run.config, pinned = replace(run.config, platform=run.config.platform.replace("a2a3", "a5")), True
     return pinned
 

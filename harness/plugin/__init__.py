@@ -9,5 +9,6 @@ pytest_plugins = [
     "harness.plugin.threads",
     "harness.plugin.summary",
     "harness.plugin.replay",
+    "harness.plugin.toolchain",
     "harness.plugin.devices",
 ]

@@ -1,0 +1,151 @@
+"""Runs the real compiler, and keeps its output in a cache that xdist's workers and separate runs share."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import shutil
+import tempfile
+import time
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from harness.core.config import RunConfig
+from harness.core.finding import CaseError, Finding
+from harness.core.platforms import DEFAULT_RUNTIME
+
+LAYOUT = "v1"  # The version of the cache's format, and the name of its folder.
+KEPT_DAYS = 14
+_COMPLETE = ".complete"  # Written last. Its time is that of the build's latest use.
+_VARIABLES = ("PYPTO_", "PTOAS_", "PTO_ISA_")
+
+
+def find_ptoas() -> str | None:
+    found: str | None = import_module("pypto.backend._ptoas_locate").find_ptoas_binary()
+    return found
+
+
+def toolchain_folder() -> Path:
+    return Path(str(import_module("pypto").__file__)).parent
+
+
+def with_toolchain_enums(config: RunConfig) -> dict[str, Any]:
+    """The fields of `config` that hold an enum of ours, with the toolchain's member of the same name."""
+    strategies = import_module("pypto.ir.pass_manager").OptimizationStrategy
+    planners = import_module("pypto.pypto_core.passes").MemoryPlanner
+    planner = None if config.memory_planner is None else planners[config.memory_planner.name]
+    return {"strategy": strategies[config.strategy.name], "memory_planner": planner}
+
+
+def build(program: Any, config: RunConfig) -> Path:
+    """The folder that holds the generated code of `program`."""
+    options = _options(config)
+    if config.save_kernels or config.any_dfx_enabled() or any(options[name] for name in _DUMPS):
+        parent = Path(config.save_kernels_dir or "build_output").resolve()
+        parent.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=f"{program.name}-", dir=parent))
+        print(f"PyPTO's output for {program.name} is in {folder}")
+        _compile(program, folder, options)
+        return folder
+    root = _cache(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"))
+    folder = root / _key(program, options)
+    # Built in place, not renamed into it: the generated files may name their own folder.
+    with _lock(folder):
+        if not (folder / _COMPLETE).exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            _compile(program, folder, options)
+        (folder / _COMPLETE).touch()
+    return folder
+
+
+_DUMPS = ("dump_passes", "dump_ptoas_passes", "profiling")
+
+
+def _options(config: RunConfig) -> dict[str, Any]:
+    """The keywords of `ir.compile`."""
+    has_ptoas = find_ptoas() is not None
+    if not (has_ptoas or config.codegen_only):
+        message = (
+            "the assembler ptoas is neither under $PTOAS_ROOT nor on PATH. "
+            "Without it, use --codegen-only or --engine embedded"
+        )
+        raise CaseError([Finding("unsupported", "error", message)])
+    if config.distributed_config is not None:
+        raise CaseError([Finding("unsupported", "error", "a case runs on one card: distributed_config must be None")])
+    passes = import_module("pypto.pypto_core.passes")
+    runtime, context = passes.runtime_kind_from_name(config.runtime or DEFAULT_RUNTIME), passes.PassContext.current()
+    return with_toolchain_enums(config) | {
+        "platform": config.platform,
+        # Inside the user's PassContext the compiler refuses this keyword, which is right only if the two disagree.
+        "runtime": None if context is not None and context.get_runtime() == runtime else runtime,
+        "skip_ptoas": not has_ptoas,
+        "dump_passes": config.dump_passes,
+        "dump_ptoas_passes": config.dump_ptoas_passes,
+        "profiling": config.compile_profiling,
+        "diagnostic_phase": config.diagnostic_phase,
+        "disabled_diagnostics": config.disabled_diagnostics,
+        "analyze_auto_scopes_for_deps": config.analyze_auto_scopes_for_deps,
+        "enable_pypto_l0c_double_buffer": config.enable_pypto_l0c_double_buffer,
+    }
+
+
+def _compile(program: Any, folder: Path, options: dict[str, Any]) -> None:
+    import_module("pypto.backend").reset_for_testing()  # Or the process is bound to its first architecture.
+    import_module("pypto.ir").compile(program, output_dir=str(folder), **options)
+    # Every launch would otherwise make this edit, while another worker may be compiling the file.
+    import_module("pypto.runtime.runner")._patch_orchestration_headers(folder)
+
+
+def _key(program: Any, options: dict[str, Any]) -> str:
+    """A digest of all that decides a build. If some of that is out of sight, a name that nothing else gets."""
+    external = any("external_source" in function.attrs for function in program.functions.values())
+    if external or import_module("pypto.pypto_core.passes").PassContext.current() is not None:
+        return os.urandom(16).hex()
+    ptoas = find_ptoas()
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES))
+    setting = _toolchain_version(), ptoas and _stamp(Path(ptoas)), variables, sorted(options.items())
+    return hashlib.sha256(repr(setting).encode() + import_module("pypto.ir").serialize(program)).hexdigest()[:32]
+
+
+@functools.cache
+def _toolchain_version() -> str:
+    """PyPTO's version number stays the same from commit to commit, so its files stand for it."""
+    files = sorted(path for path in toolchain_folder().rglob("*") if path.is_file() and path.suffix != ".pyc")
+    core = Path(str(import_module("pypto.pypto_core").__file__))  # An editable install keeps it elsewhere.
+    return hashlib.sha256(repr([_stamp(path) for path in (core, *files)]).encode()).hexdigest()
+
+
+def _stamp(path: Path) -> tuple[str, int, int]:
+    status = path.stat()
+    return str(path.resolve()), status.st_size, status.st_mtime_ns
+
+
+def _lock(folder: Path) -> FileLock:
+    """Builds share 256 locks, so that lock files, which can never be safely removed, do not pile up."""
+    return FileLock(folder.with_name(f"{folder.name[:2]}.lock"))
+
+
+@functools.cache
+def _cache(home: Path) -> Path:
+    """The cache's folder, rid of the builds that nothing has used lately."""
+    root = home.resolve() / "pto-harness" / "builds" / LAYOUT
+    root.mkdir(parents=True, exist_ok=True)
+    for folder in root.iterdir():
+        if _is_stale(folder):
+            with _lock(folder):
+                if _is_stale(folder):
+                    shutil.rmtree(folder)
+    return root
+
+
+def _is_stale(folder: Path) -> bool:
+    for witness in (folder / _COMPLETE, folder):
+        try:
+            return folder.is_dir() and time.time() - witness.stat().st_mtime > KEPT_DAYS * 86400
+        except FileNotFoundError:
+            continue
+    return False

@@ -1,0 +1,70 @@
+"""What the worker process does for the `pypto` engine."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from harness.core.blame import Place
+from harness.core.dtypes import DataType
+from harness.devices import Device, phase
+from harness.engines.toolchain.diagnostics import diagnosing
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class Assemble:
+    """Compile the generated C++. The binaries stay in the folder, so the launch does not do this under its lease."""
+
+    folder: Path
+    platform: str
+    place: Place
+
+    def __call__(self, device: Device) -> None:
+        phase("compile C++")
+        with diagnosing(self.place):
+            import_module("pypto.runtime.device_runner").compile_and_assemble(self.folder, self.platform)
+
+
+@dataclass(frozen=True)
+class Launch:
+    folder: Path
+    platform: str
+    tensors: dict[str, torch.Tensor]
+    outputs: Sequence[str]
+    scalars: Sequence[tuple[DataType, int | float]]
+    variables: dict[str, str]
+    traces: dict[str, int]
+    aicpu_thread_num: int | None
+
+    def __call__(self, device: Device) -> dict[str, torch.Tensor]:
+        phase("load", restarts_clock=True)
+        runner = import_module("pypto.runtime.runner")
+        import_module("pypto.runtime.device_runner")
+        os.environ.update(self.variables)  # The worker takes pytest's environment afresh before each job.
+        phase("run", restarts_clock=True)
+        runner.execute_compiled(
+            self.folder,
+            [*self.tensors.values(), *(_c_scalar(*scalar) for scalar in self.scalars)],
+            platform=self.platform,
+            device_id=device.index,
+            dfx=runner._DfxOpts(**self.traces),
+            aicpu_thread_num=self.aicpu_thread_num,
+        )
+        return {name: self.tensors[name] for name in self.outputs}
+
+
+def _c_scalar(dtype: DataType, value: int | float) -> Any:
+    """A scalar travels as bits, which the orchestrator reads as its parameter's type."""
+    if dtype.is_float():
+        return ctypes.c_double(value) if dtype is DataType.FP64 else ctypes.c_float(value)
+    if dtype is DataType.BOOL:
+        return ctypes.c_bool(bool(value))
+    return getattr(ctypes, f"c_{'u' * dtype.is_unsigned_int()}int{dtype.get_bit()}")(int(value))
