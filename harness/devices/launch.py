@@ -55,9 +55,11 @@ class Launch:
 
 class _Session:
     def __init__(self, launch: Launch, device: Device) -> None:
-        phase("copy to device")
         self.launch, self.device = launch, device
+        phase("open device", clock="off")
         place = torch_device.activate(device)
+        torch_device.synchronize(device)
+        phase("copy to device", clock="restart")
         self.buffers = {a.name: GuardedBuffer(a.shape, a.dtype, a.initial, place) for a in launch.arguments}
         self.outputs = {a.name: self.buffers[a.name] for a in launch.arguments if a.is_output}
 
@@ -68,10 +70,10 @@ class _Session:
         return [*(buffer.tensor for buffer in self.buffers.values()), *self.launch.scalars]
 
     def _call(self, name: str, arguments: Sequence[object]) -> tuple[object, dict[str, torch.Tensor]]:
-        phase(name, restarts_clock=True)
+        phase(name, clock="restart")
         returned = self.launch.function(*arguments)
         torch_device.synchronize(self.device)
-        phase("copy from device", restarts_clock=True)
+        phase("copy from device", clock="restart")
         return returned, {name: buffer.read() for name, buffer in self.outputs.items()}
 
     def check(self) -> Outcome:

@@ -56,7 +56,7 @@ class Lease:
     def run(self, job: Callable[[Device], T] | Parcel, *, timeout: float | None, worker_key: object = None) -> T:
         """Call `job(device)` in the worker. Jobs with different keys never share a process. Raises CaseError."""
         worker = self._pool.worker
-        worker.bind(None if self.device == HOST else self.device, worker_key)
+        worker.bind(None if self.device.family == "cpu" else self.device, worker_key)
         held = [] if self._lock is None else [self._lock]
         with contextlib.nullcontext(job) if isinstance(job, Parcel) else pack(job) as parcel:
             try:
@@ -120,7 +120,7 @@ class Pool:
 
     @contextlib.contextmanager
     def _first_free(self, devices: Sequence[Device]) -> Iterator[tuple[Device, int | None]]:
-        home = [device for device in devices if device == self.worker.device and device.family != "cpu"]
+        home = [device for device in devices if device == self.worker.device]
         began = time.monotonic()
         while True:
             for device in home if home and time.monotonic() - began < _PATIENCE else [*home, *devices]:

@@ -12,7 +12,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from harness.core.finding import CaseError
 from harness.devices import wire
@@ -21,6 +21,8 @@ from harness.devices.stacks import Frame
 
 if TYPE_CHECKING:
     from harness.devices.pickling import OpSources, Places
+
+Clock = Literal["keep", "restart", "off"]  # What a phase does to the case's time limit.
 
 DUMP_SIGNAL = signal.SIGUSR1
 
@@ -45,7 +47,7 @@ class Request:
 @dataclass(frozen=True)
 class Phase:
     name: str
-    restarts_clock: bool = False
+    clock: Clock
 
 
 @dataclass(frozen=True)
@@ -61,10 +63,10 @@ class Raised:
     spoiled: bool
 
 
-def phase(name: str, *, restarts_clock: bool = False) -> None:
+def phase(name: str, *, clock: Clock = "keep") -> None:
     """In a job: say what it is about to do, for the report of a crash or a hang. Outside a worker this does nothing."""
     if _channel is not None:
-        wire.send(_channel, Phase(name, restarts_clock))
+        wire.send(_channel, Phase(name, clock))
 
 
 def serve(channel: int, stdout: int, stderr: int, dump: int) -> None:
@@ -123,12 +125,12 @@ def _run(parcel: wire.Parcel, request: Request, places: Places) -> Any:
     while True:
         try:
             job = parcel.open(places)
-            phase("run", restarts_clock=True)
+            phase("run", clock="restart")
             return job(request.device)
         except AttributeError as error:
             if "_OpNamespace" not in str(error):  # torch's word for an op that nothing has registered here.
                 raise
-            phase("load", restarts_clock=True)
+            phase("load", clock="off")
             if not request.op_sources.load():
                 raise
 

@@ -30,7 +30,7 @@ def time_launches(
     flush = torch.empty(_FLUSH_BYTES, dtype=torch.int8, device=torch_device.activate(device)) if backend else None
     seconds = []
     for number in range(warmup + rounds):
-        phase("warm-up" if number < warmup else "timed launch", restarts_clock=True)
+        phase("warm-up" if number < warmup else "timed launch", clock="restart")
         restore()
         if flush is None:
             began = time.perf_counter()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import json
+import math
 import os
 import select
 import socket
@@ -47,12 +48,17 @@ class _Log:
         os.ftruncate(self.file.fileno(), 0)
         return data.decode(errors="replace")
 
+    def trim(self) -> None:
+        """The file is in memory, and an endless loop that prints would fill it."""
+        if self.size() > _KEPT_OUTPUT:
+            os.write(self.file.fileno(), self.drain().encode())
 
-def _readable(sockets: Sequence[socket.socket], timeout: float | None) -> list[socket.socket]:
+
+def _readable(sockets: Sequence[socket.socket], timeout: float) -> list[socket.socket]:
     poll = select.poll()  # select.select fails in a process with over a thousand open files.
     for each in sockets:
         poll.register(each, select.POLLIN)
-    ready = dict(poll.poll(None if timeout is None else min(max(timeout, 0) * 1000, 2**31 - 1)))
+    ready = dict(poll.poll(max(timeout, 0) * 1000))
     return [each for each in sockets if each.fileno() in ready]
 
 
@@ -130,18 +136,16 @@ class Worker:
             return None
         keeper, channel, device = self._keeper, self._channel, self.device
         self._channel = self.device = self._key = status = None
-        try:
-            channel.close()
-            if gently and device is not None and device.family != "cpu":  # Let the vendor's exit handlers run.
-                _readable([keeper.control], _EXIT_TIMEOUT)
+        channel.close()
+        try:  # A process that has opened a device gets time to run the vendor's exit handlers.
+            status = keeper.answer(_EXIT_TIMEOUT if gently and device else 0)
         finally:
-            kill_group(self._pid)
-            try:
+            if status is None:
+                kill_group(self._pid)
                 status = keeper.answer(_EXIT_TIMEOUT)
-            finally:
-                if status is None:  # The keeper is dead, or the worker is stuck in a driver: leave both behind.
-                    keeper.process.kill()
-                    keeper.process.wait()
+            if status is None:  # The keeper is dead, or the worker is stuck in a driver: leave both behind.
+                keeper.process.kill()
+                keeper.process.wait()
         return status
 
     def close(self) -> None:
@@ -205,12 +209,16 @@ class Worker:
         keeper: _Keeper, channel: socket.socket, scene: faults.Scene, timeout: float | None
     ) -> Returned | Raised | CaseError | float | None:
         """The worker's reply; or the limit that it ran past; or None if it died."""
-        limit: float | None = LOAD_TIMEOUT
-        since = time.monotonic()
+        limit, since = LOAD_TIMEOUT, time.monotonic()
         while True:
-            ready = _readable([channel, keeper.control], None if limit is None else since + limit - time.monotonic())
+            left = since + limit - time.monotonic()
+            ready = _readable([channel, keeper.control], min(left, 1.0))
+            if not ready and left <= 1.0:
+                return float(limit)
             if not ready:
-                return float(limit or 0)
+                keeper.stdout.trim()
+                keeper.stderr.trim()
+                continue
             if channel not in ready:
                 return None
             try:
@@ -221,8 +229,8 @@ class Worker:
             if not isinstance(message, Phase):
                 return message
             scene.phase = message.name
-            if message.restarts_clock:
-                limit, since = LOAD_TIMEOUT if message.name == "load" else timeout or None, time.monotonic()
+            if message.clock != "keep":
+                limit, since = LOAD_TIMEOUT if message.clock == "off" else timeout or math.inf, time.monotonic()
 
     def _ask_for_stack(self, keeper: _Keeper) -> None:
         with contextlib.suppress(ProcessLookupError):

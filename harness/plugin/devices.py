@@ -77,7 +77,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if (pool := _pool()) and pool.set_aside:
+    if report.when == "teardown" and (pool := _pool()) and pool.set_aside:
         reasons = {str(device): reason for device, (_, reason) in pool.set_aside.items()}
         report.harness_set_aside = reasons  # type: ignore[attr-defined]  # xdist carries it to the controller.
     return report

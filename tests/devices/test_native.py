@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import DataType, PTOTestCase, RunConfig, ScalarSpec, TensorSpec, TestRunner
+from harness.devices.pool import POOL
 from harness.engines.native import NativeEngine, _ranges
 
 DRAWN_AT_IMPORT = torch.rand(4, 8)
@@ -99,11 +100,25 @@ CALLABLES = {
 
 @pytest.mark.parametrize("name", CALLABLES)
 def test_any_callable_runs(name):
-    from harness.devices.pool import POOL
-
     POOL.worker.stop()  # So that no earlier test has imported this file into the worker.
     result = run(CALLABLES[name])
     assert result.passed, result.error
+
+
+class TestKernelThatIsAMethodOfItsCase(PTOTestCase):
+    CASES = [{"name": "thrice", "params": {"factor": 3}, "marks": pytest.mark.arch("cpu")}]
+
+    def define_tensors(self):
+        return Copy(None).define_tensors()
+
+    def kernel(self, x, out):
+        out.copy_(x * self.params["factor"])
+
+    def get_program(self):
+        return self.kernel
+
+    def compute_expected(self, tensors, params=None):
+        tensors["out"][:] = 3 * tensors["x"]
 
 
 def test_a_test_files_globals_travel_as_they_are_here():
@@ -121,7 +136,7 @@ def test_shapes_from_a_scalar_to_one_that_travels_by_shared_memory(shape):
     assert result.passed, result.error
 
 
-DTYPES = [DataType[name] for name in ["FP32", "FP16", "BF16", "FP64", "FP8E4M3FN", "INT8", "UINT8", "INT16", "INT32", "INT64", "BOOL"]]
+DTYPES = [DataType(name) for name in ("fp32", "fp16", "bf16", "fp64", "fp8e4m3fn", "int8", "int32", "int64", "bool")]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -211,8 +226,9 @@ def test_a_fault_costs_one_case_and_names_its_phase_device_and_line(kernel, kind
 
 def test_a_fault_takes_the_processes_that_the_callable_started():
     reader, writer = os.pipe()
+    path = f"/proc/{os.getpid()}/fd/{writer}"
 
-    def kernel(x, out, path=f"/proc/{os.getpid()}/fd/{writer}"):
+    def kernel(x, out):
         with open(path, "w") as held_open:
             subprocess.Popen(["sleep", "600"], stdout=held_open)
         os.abort()

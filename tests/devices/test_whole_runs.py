@@ -122,16 +122,36 @@ def test_on_a_card():
         assert held.device.index == 1
 """
 
+OWN_OP = """
+import torch
+from harness import RunConfig
+from harness.devices import lease
 
-def test_fourth_question_skips_only_a_marked_test_and_the_summary_names_a_card_set_aside(host, pytester, monkeypatch):
+LIBRARY = torch.library.Library("NAMESPACE", "DEF")
+LIBRARY.define("twice(Tensor x) -> Tensor")
+LIBRARY.impl("twice", lambda x: 2 * x, "CPU")
+
+def test_op():
+    with lease(RunConfig(platform="cpu")) as held:
+        assert held.run(lambda _: torch.ops.NAMESPACE.twice(torch.ones(1)), timeout=60) == 2
+"""
+
+
+def test_fourth_question_skips_only_a_marked_test_and_the_summary_names_a_card_set_aside(host, project):
     host(cards=2, wedged="0")
-    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
-    pytester.makepyfile(MARKED)
-    result = pytester.runpytest_inprocess("-rs")
-    result.assert_outcomes(passed=1, failed=1, skipped=1)
-    result.stdout.fnmatch_lines(["*[[]unsupported] the binary was not built for cpu*"])
-    result.stdout.fnmatch_lines(["SKIPPED*op aten::add: its binary was not built for cpu"])
-    result.stdout.fnmatch_lines(["*devices set aside*", "ascend:0 (Ascend910B3, a2a3) failed its probe: *507899"])
+    project.write(test_marked=MARKED)
+    run = project.run("-rs")
+    assert run.outcomes == {"test_marked": "skipped", "test_unmarked": "failed", "test_on_a_card": "passed"}
+    assert "[unsupported] the binary was not built for cpu" in run.out
+    assert "op aten::add: its binary was not built for cpu" in run.out
+    assert "ascend:0 (Ascend910B3, a2a3) failed its probe: aclrtCreateStream returned 507899" in run.out
+
+
+@pytest.mark.parametrize("mode", ["prepend", "importlib"])
+def test_an_op_that_the_test_file_registers_reaches_the_worker_in_any_import_mode(project, mode):
+    (project.path / "suite").mkdir()
+    project.write(**{f"suite/test_op_{mode}": OWN_OP.replace("NAMESPACE", f"harness_{mode}")})
+    assert project.run(f"--import-mode={mode}").outcomes == {"test_op": "passed"}
 
 
 def test_doctor_gives_the_state_of_each_card_and_a_cure_for_what_is_missing(host, capsys, monkeypatch, tmp_path):
