@@ -45,11 +45,11 @@ class Launch:
     aicpu_thread_num: int | None
 
     def __call__(self, device: Device) -> dict[str, torch.Tensor]:
-        phase("load", restarts_clock=True)
+        phase("load", clock="off")
         runner = import_module("pypto.runtime.runner")
         import_module("pypto.runtime.device_runner")
         os.environ.update(self.variables)  # The worker takes pytest's environment afresh before each job.
-        phase("run", restarts_clock=True)
+        phase("run", clock="restart")
         runner.execute_compiled(
             self.folder,
             [*self.tensors.values(), *(_c_scalar(*scalar) for scalar in self.scalars)],
