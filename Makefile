@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: st test lint format setup
+.PHONY: st test lint format setup nightly allure
 
 # The main job: compile our kernels, execute them and compare them with their goldens. ARGS go to pytest.
 st: $(READY)
@@ -25,6 +25,19 @@ format: $(READY)
 	$(BIN)/ruff format
 
 setup: $(READY)
+
+# Every case and benchmark, with a report in reports/nightly. ARGS go to `pto-harness nightly`.
+nightly: $(READY) allure
+	$(BIN)/pto-harness nightly st --out reports/nightly $(ARGS)
+
+# The Allure command line, which needs Node to install and Java to run.
+allure: reports/node_modules/.bin/allure
+	mkdir -p $(BIN)
+	ln -sf ../../$< $(BIN)/allure
+
+reports/node_modules/.bin/allure: reports/package.json
+	npm install --prefix reports --no-package-lock --no-audit --no-fund
+	touch $@
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

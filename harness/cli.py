@@ -14,6 +14,8 @@ from harness.core.names import choose
 
 COMMANDS = {
     "doctor": ("harness.doctor", "list the engines, devices and tools found, and what to do about the rest"),
+    "new": ("harness.scaffold", "write a kernel, its golden and its cases, to start from"),
+    "nightly": ("harness.report.nightly", "run every case and benchmark, and leave a report with history"),
     "replay": ("harness.replay", "rerun a failed test on the inputs that it saved"),
 }
 

@@ -11,4 +11,9 @@ pytest_plugins = [
     "harness.plugin.replay",
     "harness.plugin.toolchain",
     "harness.plugin.devices",
+    "harness.plugin.facts",
+    "harness.plugin.allure",
+    "harness.plugin.hosts",
+    "harness.plugin.benchmark",
+    "harness.plugin.progress",
 ]

@@ -1,0 +1,2 @@
+self-hosted-runner:
+  labels: [a2a3, a5, cuda]

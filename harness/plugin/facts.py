@@ -1,0 +1,56 @@
+"""Gathers each test's facts from its reports, in workers and in the controller, and gives them to JUnit."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+
+import pytest
+from _pytest.junitxml import xml_key
+
+from harness.plugin.session import is_worker
+from harness.report.facts import CATEGORIES, Facts
+
+_OPEN = pytest.StashKey[dict[tuple[str, object], Facts]]()
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.stash[_OPEN] = {}
+    config.pluginmanager.register(Gatherer(config), "pto-harness-facts")
+
+
+def facts(config: pytest.Config, report: pytest.TestReport) -> Facts:
+    """All that is known of the report's test so far. Valid in `pytest_runtest_logreport`."""
+    return config.stash[_OPEN].get(_place(report)) or Facts(report.nodeid)
+
+
+def crashed(report: pytest.TestReport) -> bool:
+    """Whether xdist made this report, for a test whose worker died."""
+    return str(report.when) == "???"
+
+
+def is_last(report: pytest.TestReport) -> bool:
+    return report.when == "teardown" or crashed(report)
+
+
+def _place(report: pytest.TestReport) -> tuple[str, object]:
+    return report.nodeid, getattr(report, "node", None)
+
+
+class Gatherer:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config, self.open = config, config.stash[_OPEN]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, None, None]:
+        if told := getattr(report, "harness", None):
+            self.open.setdefault(_place(report), Facts(report.nodeid, told)).records += told["cases"]
+        ending = self.open.get(_place(report)) if is_last(report) else None
+        junit = None if is_worker(self.config) else self.config.stash.get(xml_key, None)
+        if ending and junit:
+            report.user_properties += ending.properties()
+            report.user_properties += [("category", CATEGORIES["crash"])] * crashed(report)
+        yield
+        if ending:
+            del self.open[_place(report)]
+            if junit and crashed(report):
+                junit.finalize(report)  # pytest writes properties at teardown, which this test never reached.

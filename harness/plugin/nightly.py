@@ -1,0 +1,121 @@
+"""Loaded by `pto-harness nightly` alone: keeps the journal, and narrows the second run to what is worth timing."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from harness.core.platforms import is_card
+from harness.plugin.facts import facts, is_last
+from harness.plugin.session import is_worker, settings
+from harness.report.facts import Facts, first_line
+from harness.report.outcome import Journal, Outcome, Status, note
+from harness.report.stamp import present_commit
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("pto-harness")
+    group.addoption("--nightly-journal", type=Path, help="append each test's outcome to this file")
+    group.addoption("--nightly-checked", type=Path, help="run only the tests that this journal has as checked")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
+    if config.option.nightly_checked:  # These have run already, and would spoil the timings.
+        vars(config.option).update(pto_mutate=False, pto_kernel_cov=False, pto_kernel_cov_report=None)
+    return (yield)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if not is_worker(config):
+        config.pluginmanager.register(Journalist(config), "pto-harness-journal")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if config.option.nightly_checked:
+        checked = Journal.read(config.option.nightly_checked).checked()
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid not in checked])
+        items[:] = [item for item in items if item.nodeid in checked]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    report.takes_benchmark = "benchmark" in getattr(item, "fixturenames", ())  # type: ignore[attr-defined]
+    return report
+
+
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    if is_worker(session.config):
+        session.config.workeroutput["harness_commit"] = present_commit()  # type: ignore[attr-defined]
+
+
+class Journalist:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config, self.path = config, config.option.nightly_journal
+        self.faults: dict[str, pytest.TestReport] = {}  # Each open test's first failed report, or else its skip.
+        self.commits: dict[str, str] = {}
+        chosen = settings(config)
+        note(self.path, "cards", [name for name in chosen.platforms if is_card(name, chosen.engines[name])])
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        note(self.path, "selected", [item.nodeid for item in session.items])
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
+        note(self.path, "selected", list(ids))
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        host = node.gateway.spec.ssh or node.gateway.spec.socket
+        if host and (commit := getattr(node, "workeroutput", {}).get("harness_commit")):
+            self.commits[f"{host.split()[-1]}:{node.gateway.spec.chdir}"] = commit
+            note(self.path, "commits", self.commits)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            note(self.path, "outcome", _outcome(Facts(report.nodeid), report, takes_benchmark=False))
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        earlier = self.faults.get(report.nodeid)
+        if not report.passed and not (earlier and earlier.failed):
+            self.faults[report.nodeid] = report
+        if is_last(report):
+            known, fault = facts(self.config, report), self.faults.pop(report.nodeid, None)
+            note(self.path, "outcome", _outcome(known, fault, getattr(report, "takes_benchmark", False)))
+
+
+def _outcome(known: Facts, fault: pytest.TestReport | pytest.CollectReport | None, takes_benchmark: bool) -> Outcome:
+    status: Status = fault.outcome if fault else "passed"
+    compared = [record for record in known.records if record["compared"]]
+    failures = known.failures if status == "failed" else []
+    return Outcome(
+        key=known.key,
+        nodeid=known.nodeid,
+        status=status,
+        platform=", ".join(known.values("platform")),
+        engine=", ".join(known.values("engine")),
+        devices=known.values("device"),
+        host=known.planned.get("host", ""),
+        compared=len(compared),
+        cards=sorted({record["platform"] for record in compared if is_card(record["platform"], record["engine"])}),
+        message=_message(known, fault) if fault else "",
+        places=known.places()[:3] if failures else [],
+        replay=next((record["replay"] for record in failures if record["replay"]), ""),
+        timed=takes_benchmark or any(record["passed"] for record in compared),
+    )
+
+
+def _message(known: Facts, fault: pytest.TestReport | pytest.CollectReport) -> str:
+    if hasattr(fault, "wasxfail"):
+        return f"expected to fail: {fault.wasxfail}".removesuffix(": ")
+    if isinstance(fault.longrepr, tuple | list):
+        return fault.longrepr[2].removeprefix("Skipped: ")
+    if kind := known.kind():
+        findings = [finding for record in known.failures for finding in record["findings"]]
+        return f"[{kind}] {first_line(next(finding['message'] for finding in findings if finding['kind'] == kind))}"
+    crash = getattr(fault.longrepr, "reprcrash", None)
+    return first_line(crash.message) if crash else fault.longreprtext.strip().rpartition("\n")[2]

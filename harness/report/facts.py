@@ -1,0 +1,120 @@
+"""What every report says of one test: the same facts go to Allure, to JUnit and to the nightly's summary."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.core.finding import Kind
+
+Record = Mapping[str, Any]  # `CaseRun.record()`.
+
+# A test with findings of several kinds is filed under the first: after a device fault, a mismatch means nothing.
+CATEGORIES: dict[Kind, str] = {
+    "device": "Device fault",
+    "crash": "Crash",
+    "timeout": "Timeout",
+    "golden": "Test: the golden raised",
+    "signature": "Test: the specs do not fit the program",
+    "unsupported": "Not supported by the engine",
+    "syntax": "Kernel: syntax",
+    "dtype": "Kernel: dtype",
+    "capacity": "Kernel: buffer capacity",
+    "alignment": "Kernel: alignment",
+    "out-of-bounds": "Kernel: out of bounds",
+    "deadlock": "Kernel: deadlock",
+    "ring": "Runtime: ring exhausted",
+    "race": "Kernel: race",
+    "uninitialized": "Kernel: uninitialized memory",
+    "unwritten": "Kernel: unwritten output",
+    "mismatch": "Kernel: mismatch with the golden",
+    "vacuous": "Test: vacuous",
+}
+# These leave us knowing nothing about the kernel's result.
+NO_VERDICT: tuple[Kind, ...] = ("device", "crash", "timeout", "golden", "unsupported")
+LABELS = ("kernel", "engine", "platform", "runtime", "device")
+
+
+@dataclass
+class Facts:
+    """`planned` is what the test was asked to run on, which is known even if it is skipped or dies."""
+
+    nodeid: str
+    planned: Mapping[str, Any] = field(default_factory=dict)  # Platform, engine, runtime and host. Empty: not our test.
+    records: list[Record] = field(default_factory=list)
+
+    @property
+    def setting(self) -> str:
+        """Results under different settings have separate histories."""
+        return " ".join(self.planned[name] for name in ("platform", "engine", "runtime") if self.planned.get(name))
+
+    @property
+    def key(self) -> str:
+        """The same on every run, worker and host."""
+        return f"{self.setting}|{self.nodeid}"
+
+    @property
+    def failures(self) -> list[Record]:
+        return [record for record in self.records if not record["passed"]]
+
+    def values(self, name: str) -> list[str]:
+        """What the cases ran on, or failing that what they were to run on."""
+        found = [record[name] for record in self.records if record.get(name, "auto") != "auto"]
+        return list(dict.fromkeys(str(value) for value in found or [self.planned.get(name)] if value is not None))
+
+    def labels(self) -> list[tuple[str, str]]:
+        return [(name, value) for name in LABELS for value in self.values(name)]
+
+    def kind(self) -> Kind | None:
+        """The kind of finding that the failure is filed under."""
+        findings = [finding for record in self.failures for finding in record["findings"]]
+        kinds = {f["kind"] for f in findings if f["severity"] == "error"} or {f["kind"] for f in findings}
+        return next((kind for kind in CATEGORIES if kind in kinds), None)
+
+    def explanation(self) -> str:
+        """Every finding with its source line, and how to replay it."""
+        return "\n\n".join(
+            record["error"] + (f"\nreplay: {record['replay']}" if record["replay"] else "") for record in self.failures
+        )
+
+    def places(self) -> list[str]:
+        """Where the failure's findings point, with the source as it read on the host that ran it."""
+        found = re.findall(r"^  at (.+:\d+)\n    (.*)", self.explanation(), re.MULTILINE)
+        return list(dict.fromkeys(f"{place}: {source}" for place, source in found))
+
+    def properties(self) -> Iterator[tuple[str, str]]:
+        """For JUnit."""
+        yield from self.labels()
+        yield from ((name, value) for name in ("host", "seed") for value in self.values(name))
+        if kind := self.kind():
+            yield "category", CATEGORIES[kind]
+        for record in self.records:
+            yield from (
+                (name, str(record[name]))
+                for name in ("compared", "tolerance_used", "device_time", "replay")
+                if record[name] is not None
+            )
+            yield from ((f"time.{phase}", f"{seconds:.6f}") for phase, seconds in record["timings"].items())
+            yield from (("finding", _describe(finding)) for finding in record["findings"])
+
+
+def nodeid_of(key: str) -> str:
+    return key.partition("|")[2]
+
+
+def _describe(finding: Mapping[str, Any]) -> str:
+    """A finding in one line."""
+    label = finding["kind"] if finding["severity"] == "error" else f"{finding['kind']}, warning"
+    place = f" (at {finding['file']}:{finding['line']})" if finding["file"] else ""
+    return f"[{label}] {first_line(finding['message'])}{place}"
+
+
+def first_line(text: str) -> str:
+    return text.strip().partition("\n")[0]
+
+
+def printable(text: str) -> str:
+    """`text` with escapes for the characters that XML or UTF-8 cannot hold."""
+    return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", lambda found: ascii(found[0])[1:-1], text)

@@ -1,0 +1,95 @@
+"""Earlier nights, and what tonight changes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from harness.report import store
+from harness.report.outcome import Outcome
+from harness.report.stamp import Stamp
+
+NIGHTS_KEPT = 30
+FLAKY_WINDOW = 10
+
+
+@dataclass(frozen=True)
+class Night:
+    stamp: Stamp
+    passed: dict[str, bool]  # By `Outcome.key`. A skip says nothing about a test, so it has no entry.
+
+    @classmethod
+    def of(cls, stamp: Stamp, outcomes: Iterable[Outcome]) -> Night:
+        return cls(stamp, {o.key: o.status == "passed" for o in outcomes if o.status != "skipped"})
+
+
+@dataclass
+class History:
+    """One file, so that our record and Allure's move on together or not at all."""
+
+    nights: list[Night] = field(default_factory=list)  # Oldest first.
+    allure: dict[str, str] = field(default_factory=dict)  # The files of Allure's `history` folder, by name.
+    count: int = 0  # Of all nights, those no longer kept included.
+
+    @classmethod
+    def load(cls, path: Path) -> History:
+        def build(data: dict[str, Any]) -> History:
+            nights = [Night(Stamp(**night["stamp"]), dict(night["passed"])) for night in data["nights"]]
+            return cls(nights, dict(data["allure"]), int(data["count"]))
+
+        return store.load(path, "history", build) or cls()
+
+    def add(self, night: Night) -> None:
+        self.nights, self.count = [*self.nights, night][-NIGHTS_KEPT:], self.count + 1
+
+    def save(self, path: Path) -> None:
+        store.save(path, "history", asdict(self))
+
+
+@dataclass
+class Changes:
+    new_failures: list[Outcome] = field(default_factory=list)
+    still_failing: list[tuple[Outcome, Stamp]] = field(default_factory=list)  # With the night on which it broke.
+    mended: list[Outcome] = field(default_factory=list)
+    flaky: list[tuple[Outcome, str]] = field(default_factory=list)  # With the evidence.
+    dropped: list[str] = field(default_factory=list)  # Keys that ran on the night before and not tonight.
+
+
+def changes(earlier: Sequence[Night], stamp: Stamp, outcomes: Sequence[Outcome]) -> Changes:
+    """Compare each test with the last night on which it ran."""
+    found = Changes()
+    tonight = Night.of(stamp, outcomes)
+    for outcome in outcomes:
+        if outcome.status == "skipped":
+            continue
+        record = [
+            (night.stamp, night.passed[outcome.key]) for night in (*earlier, tonight) if outcome.key in night.passed
+        ]
+        streak = [when for when, _ in next(groupby(reversed(record), key=lambda entry: entry[1]))[1]]
+        if outcome.status == "passed":
+            if len(streak) == 1 and len(record) > 1:
+                found.mended.append(outcome)
+        elif len(streak) == 1:
+            found.new_failures.append(outcome)
+        else:
+            found.still_failing.append((outcome, streak[-1]))
+        if evidence := _flakiness(outcome, record[-FLAKY_WINDOW:]):
+            found.flaky.append((outcome, evidence))
+    if earlier:
+        found.dropped = sorted(earlier[-1].passed.keys() - tonight.passed.keys())
+    return found
+
+
+def _flakiness(outcome: Outcome, record: Sequence[tuple[Stamp, bool]]) -> str | None:
+    """Breaking once and being mended is not flaky."""
+    if outcome.passed_first:
+        return "passed tonight, then failed when run again for its benchmark"
+    if sum(not passed for passed, _ in groupby(passed for _, passed in record)) > 1:
+        return "broke more than once: " + " ".join("pass" if passed else "FAIL" for _, passed in record)
+    for failure in (when for when, passed in record if not passed):
+        if any(passed and when.same_code(failure) for when, passed in record):
+            return f"both passed and failed on one commit; it failed with seed {failure.seed}"
+    return None

@@ -1,0 +1,197 @@
+"""`pto-harness nightly`: the cases, then the benchmarks, then the report."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from harness.report import allure, junit, page, store
+from harness.report.baseline import Baseline
+from harness.report.child import Ending, run_pytest
+from harness.report.facts import Facts
+from harness.report.history import History, Night, changes
+from harness.report.outcome import Journal
+from harness.report.stamp import DIRTY, NO_COMMIT, Stamp
+from harness.report.summary import Summary, heading
+
+TAKES_EXTRA = True
+FILES = ("index.html", "summary.md", "junit.xml", "benchmarks.json")
+USAGE_ERROR, NOTHING_COLLECTED = 4, 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s PATHS --out DIR [options] [pytest options]"
+    parser.epilog = "Paths and other options go to pytest. --benchmark-skip leaves out the benchmarks."
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="keep DIR/history from night to night")
+    parser.add_argument("--seed", "--pto-seed", type=int, metavar="N", help="default: a new one each time")
+    parser.add_argument("--run-id", metavar="ID", help="default: made from the time")
+    parser.add_argument(
+        "--min-compared", "--pto-min-compared", type=int, default=1, metavar="N", help="fail below this (%(default)s)"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    stamp = Stamp.now(args.run_id, args.seed)
+    try:
+        args.out.mkdir(parents=True, exist_ok=True)
+        with FileLock(args.out / ".lock", timeout=0), tempfile.TemporaryDirectory(prefix="pto-harness-") as scratch:
+            return Nightly(args.out, Path(scratch), stamp, args.extra, args.min_compared).run()
+    except Timeout:
+        problem = f"another nightly is writing to {args.out}"
+    except (store.StoreError, OSError) as error:
+        problem = str(error)
+    print(f"pto-harness nightly: {problem}", file=sys.stderr)
+    return 2
+
+
+class Nightly:
+    def __init__(self, out: Path, scratch: Path, stamp: Stamp, extra: Sequence[str], min_compared: int) -> None:
+        self.out, self.scratch, self.stamp, self.extra, self.min_compared = out, scratch, stamp, extra, min_compared
+        self.results, self.baseline = out / "allure-results", out / "history" / "baseline.json"
+        self.problems: dict[str, str] = {}  # By a name that is the same each night.
+        self.endings: list[Ending] = []
+
+    def run(self) -> int:
+        self._clear()
+        history = History.load(self.out / "history" / "history.json")
+        Baseline.load(self.baseline)  # A bad one is refused now, not hours later.
+        print(f"nightly {self.stamp.run_id}: commit {self.stamp.commit}, seed {self.stamp.seed}", flush=True)
+        journal = self._run_cases()
+        benchmarks = self._run_benchmarks(journal)
+        summary = self._report(journal, benchmarks, history)
+        counts = ", ".join(f"{name.lower()} {count}" for name, count in summary.headlines().items())
+        for line in [*summary.problems, *summary.notes, f"{summary.state} ({counts}): see {self.out / 'summary.md'}"]:
+            print(f"nightly: {line}")
+        if any(ending.interrupted for ending in self.endings):
+            return 130
+        return 2 if self.endings[0].status == USAGE_ERROR else int(not summary.passed)
+
+    def _clear(self) -> None:
+        """From here on, nothing at the top of the folder can be taken for tonight's unless it is."""
+        previous = self.out / "previous"
+        if any((self.out / name).exists() for name in FILES if name != "summary.md"):  # Else that run never ended.
+            previous.mkdir(exist_ok=True)
+            for name in FILES:
+                (previous / name).unlink(missing_ok=True)
+                if (self.out / name).exists():
+                    (self.out / name).replace(previous / name)
+        unfinished = "The run is still going, or it stopped before it could report. Its log says which."
+        store.replace(self.out / "summary.md", f"{heading('NOT FINISHED', self.stamp)}\n\n{unfinished}\n")
+        shutil.rmtree(self.results, ignore_errors=True)
+        (self.out / "coverage.lcov").unlink(missing_ok=True)
+
+    def _pytest(self, name: str, defaults: Sequence[str], fixed: Sequence[str]) -> Journal:
+        """The user's arguments beat `defaults`, and yield to `fixed`."""
+        path = self.scratch / f"{name}.jsonl"
+        common = ["--pto-manual=include", f"--pto-replay-dir={self.out / 'replay'}", "--continue-on-collection-errors"]
+        own = ["-p", "harness.plugin.nightly", f"--nightly-journal={path}", f"--pto-seed={self.stamp.seed}"]
+        self.endings.append(run_pytest([*common, *defaults, *self.extra, *own, *fixed]))
+        journal = Journal.read(path)
+        if self.endings[-1].interrupted:
+            self.problems[name] = f"the {name} were interrupted"
+        elif self.endings[-1].status not in ((0, 1, NOTHING_COLLECTED) if journal.failed() else (0, NOTHING_COLLECTED)):
+            self.problems[name] = f"in the {name}, {self.endings[-1]}"
+        if unrun := journal.unrun():
+            self.problems[f"unrun {name}"] = f"{len(unrun)} of the {name} never ended, the first being {unrun[0]}"
+        return journal
+
+    def _run_cases(self) -> Journal:
+        print("nightly [1/3]: the cases", flush=True)
+        remote = any(arg.partition("=")[0] == "--tx" for arg in self.extra)
+        # Small chunks spread the long cases, which stand together. A crash must not use up the restarts.
+        workers = ["--dist=load" if remote else "-nauto", "--maxschedchunk=2", "--max-worker-restart=100"]
+        reports = [f"--alluredir={self.results}", f"--junitxml={self.scratch / 'junit.xml'}"]
+        journal = self._pytest("cases", workers, reports)
+        outcomes = journal.outcomes.values()
+        if (compared := sum(outcome.compared for outcome in outcomes)) < self.min_compared:
+            self.problems["compared"] = f"--min-compared is {self.min_compared}, and {compared} cases were compared"
+        for platform in journal.cards:
+            if not any(platform in outcome.cards for outcome in outcomes):
+                self.problems[platform] = f"platform {platform} was asked for, and no case was compared on its card"
+        for place, commit in journal.commits.items():
+            commits = {commit.removesuffix(DIRTY), self.stamp.commit.removesuffix(DIRTY)}
+            if len(commits - {NO_COMMIT}) > 1:
+                self.problems[place] = f"{place} ran the commit {commit}, which is not this run's"
+        return journal
+
+    def _run_benchmarks(self, cases: Journal) -> dict[str, Any]:
+        """pytest-benchmark's JSON. A test that fails now has failed."""
+        path = self.scratch / "benchmarks.json"
+        unwanted = {"--benchmark-skip", "--benchmark-disable"} & set(self.extra)
+        if unwanted or self.endings[0].interrupted or not cases.checked():
+            print("nightly [2/3]: no benchmarks", flush=True)
+            return {"benchmarks": []}
+        print(f"nightly [2/3]: the benchmarks of {len(cases.checked())} tests, one at a time", flush=True)
+        fixed = [
+            "-n0",
+            "--pto-min-compared=0",
+            "--pto-kernel-bench",
+            f"--benchmark-json={path}",
+            f"--nightly-checked={self.scratch / 'cases.jsonl'}",
+        ]
+        again = self._pytest("benchmarks", [f"--pto-baseline={self.baseline}", "--benchmark-quiet"], fixed)
+        for nodeid in again.failed():
+            if nodeid in cases.checked():
+                second = again.outcomes[nodeid]
+                cases.outcomes[nodeid] = replace(second, compared=cases.outcomes[nodeid].compared, passed_first=True)
+                self.problems[f"benchmark of {nodeid}"] = f"{nodeid} failed in its benchmark: {second.message}"
+        return json.loads(path.read_text()) if path.exists() and path.stat().st_size else {"benchmarks": []}
+
+    def _report(self, journal: Journal, benchmarks: dict[str, Any], history: History) -> Summary:
+        print("nightly [3/3]: the report", flush=True)
+        outcomes = sorted(journal.outcomes.values(), key=lambda outcome: outcome.nodeid)
+        summary = Summary(
+            self.stamp,
+            history.nights[-1].stamp if history.nights else None,
+            outcomes,
+            changes(history.nights, self.stamp, outcomes),
+            benchmarks["benchmarks"],
+            _coverage(self.out / "coverage.lcov"),
+            list(self.problems.values()),
+        )
+        junit.finish(self.scratch / "junit.xml", self.out / "junit.xml", self.stamp, self.problems)
+        stamped = {"run": {"version": store.VERSION, **asdict(self.stamp)}, **benchmarks}
+        store.replace(self.out / "benchmarks.json", json.dumps(stamped, indent=1))
+        history.allure = self._page(summary, history)
+        store.replace(self.out / "summary.md", summary.markdown())
+        tonight = Night.of(self.stamp, outcomes)
+        if tonight.passed:  # Else there is nothing to compare tomorrow's run with.
+            history.add(tonight)
+            history.save(self.out / "history" / "history.json")
+        return summary
+
+    def _page(self, summary: Summary, history: History) -> dict[str, str]:
+        """Returns Allure's history, which is the old one if there is no page."""
+        self.results.mkdir(exist_ok=True)
+        for name, message in self.problems.items():
+            allure.write_fault(self.results, Facts(f"nightly::{name}"), allure.RUN_FAULT, message)
+        allure.write_categories(self.results)
+        allure.write_environment(self.results, summary.overview())
+        build = {"buildName": self.stamp.run_id, "buildOrder": history.count + 1}
+        try:
+            return page.generate(
+                self.results, self.out / "index.html", f"Nightly {summary.state}", build, history.allure
+            )
+        except page.PageError as error:
+            later = f"Tonight's results are in {self.results}, for `allure generate`."
+            summary.notes.append(f"There is no index.html. {error} {later}")
+            return history.allure
+
+
+def _coverage(lcov: Path) -> str | None:
+    totals = dict.fromkeys(("LH", "LF", "BRH", "BRF"), 0)
+    for line in lcov.read_text(encoding="utf-8").splitlines() if lcov.exists() else ():
+        name, _, count = line.partition(":")
+        if name in totals:
+            totals[name] += int(count)
+    words = "kernel lines: {LH} of {LF} run; kernel branches: {BRH} of {BRF} taken"
+    return words.format(**totals) if totals["LF"] else None

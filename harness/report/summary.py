@@ -1,0 +1,156 @@
+"""The nightly in Markdown, for a CI job's page."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.report.baseline import describe_change
+from harness.report.facts import nodeid_of, printable
+from harness.report.history import Changes
+from harness.report.outcome import Outcome
+from harness.report.stamp import Stamp
+
+# GitHub drops a job summary of more than 1 MiB.
+MAX_ROWS = 50
+MAX_TEXT = 400
+
+
+@dataclass
+class Summary:
+    stamp: Stamp
+    previous: Stamp | None
+    outcomes: Sequence[Outcome]
+    changes: Changes
+    benchmarks: Sequence[Mapping[str, Any]]  # The entries of benchmarks.json.
+    coverage: str | None
+    problems: list[str] = field(default_factory=list)  # Why the run fails, apart from failed tests.
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return not self.problems and all(outcome.status != "failed" for outcome in self.outcomes)
+
+    @property
+    def state(self) -> str:
+        return "passed" if self.passed else "FAILED"
+
+    @property
+    def slowdowns(self) -> list[Mapping[str, Any]]:
+        return [benchmark for benchmark in self.benchmarks if benchmark["extra_info"].get("slowdown")]
+
+    def headlines(self) -> dict[str, int]:
+        return {
+            "New failures": len(self.changes.new_failures),
+            "Still failing": len(self.changes.still_failing),
+            "Mended": len(self.changes.mended),
+            "Flaky": len(self.changes.flaky),
+            "Slowdowns": len(self.slowdowns),
+        }
+
+    def overview(self) -> dict[str, str]:
+        """Rows for the first screen of the page."""
+        slower = [f"{info['test']}: {change}" for info, change in map(_change, self.slowdowns[:MAX_ROWS])]
+        return {
+            "run": f"{self.stamp.run_id}, started {self.stamp.time}",
+            "commit": self.stamp.commit,
+            "ran on": "; ".join(sorted({device for outcome in self.outcomes for device in outcome.devices})),
+            "since the last run": ", ".join(f"{name.lower()} {count}" for name, count in self.headlines().items()),
+            "new failures": "; ".join(outcome.nodeid for outcome in self.changes.new_failures[:MAX_ROWS]),
+            "slower": "; ".join(slower),
+            "seed": str(self.stamp.seed),
+            "kernel coverage": self.coverage or "",
+        }
+
+    def markdown(self) -> str:
+        changes = self.changes
+        before = f"Compared with run {text(self.previous.run_id)} of {self.previous.time}." if self.previous else None
+        skips = Counter(outcome.message for outcome in self.outcomes if outcome.status == "skipped")
+        still = [f"{_failure(outcome)}\n  - since {since.time}" for outcome, since in changes.still_failing]
+        blocks = [
+            heading(self.state, self.stamp),
+            before or "There is no earlier run to compare with.",
+            *(f"**Failed:** {text(problem)}" for problem in self.problems),
+            "\n".join(_counts(self.outcomes)),
+            _section("New failures", [_failure(outcome) for outcome in changes.new_failures]),
+            _section("Still failing", still),
+            _section("Mended", [text(outcome.name) for outcome in changes.mended]),
+            _section("Flaky", [f"{text(outcome.name)}: {evidence}" for outcome, evidence in changes.flaky]),
+            _section("Slowdowns", [_slowdown(benchmark) for benchmark in self.slowdowns]),
+            "\n".join(_timed(self.benchmarks)),
+            _section("Ran last time, not tonight", [text(nodeid_of(key)) for key in changes.dropped]),
+            _section("Skipped", [f"{n}: {text(reason)}" for reason, n in skips.most_common()], skips.total()),
+            "## Kernel coverage",
+            self.coverage or "Not measured: it takes the embedded engine.",
+            *(f"**Note:** {text(note)}" for note in self.notes),
+        ]
+        return "\n\n".join(blocks) + "\n"
+
+
+def heading(state: str, stamp: Stamp) -> str:
+    facts = f"Run {text(stamp.run_id)}, commit `{stamp.commit}`, started {stamp.time}, seed `{stamp.seed}`."
+    return f"# Nightly {state}\n\n{facts}"
+
+
+def text(value: str) -> str:
+    """A user's text as one line of code type, in which nothing is markup, a link or a mention."""
+    value = " ".join(printable(value).split())
+    value = value if len(value) <= MAX_TEXT else f"{value[: MAX_TEXT // 2]} … {value[-MAX_TEXT // 2 :]}"
+    if re.search(r"[`<>|]", value):
+        return "<code>" + re.sub(r"[`<>|&*_~\[\]\\$]", lambda found: f"&#{ord(found[0])};", value) + "</code>"
+    return f"`{value}`" if value else ""
+
+
+def _section(title: str, rows: Sequence[str], count: int | None = None) -> str:
+    lines = [f"- {row}" for row in rows[:MAX_ROWS]]
+    if len(rows) > MAX_ROWS:
+        lines.append(f"- and {len(rows) - MAX_ROWS} more")
+    return "\n".join([f"## {title}: {len(rows) if count is None else count}", *([""] if lines else []), *lines])
+
+
+def _failure(outcome: Outcome) -> str:
+    return "\n  - ".join(
+        text(part) for part in (outcome.name, outcome.message, *outcome.places, outcome.replay) if part
+    )
+
+
+def _counts(outcomes: Iterable[Outcome]) -> Iterator[str]:
+    by_platform: dict[str, list[Outcome]] = defaultdict(list)
+    for outcome in outcomes:
+        by_platform[outcome.platform].append(outcome)
+    yield "| Platform | Engine | Ran on | Passed | Failed | Skipped | Cases compared |"
+    yield "|---|---|---|--:|--:|--:|--:|"
+    for platform, group in sorted(by_platform.items()):
+        engines = sorted({outcome.engine for outcome in group if outcome.engine})
+        devices = sorted({f"{outcome.host}: {device}" for outcome in group for device in outcome.devices})
+        statuses = Counter(outcome.status for outcome in group)
+        cells = [
+            text(platform) or "none",
+            ", ".join(map(text, engines)),
+            ", ".join(map(text, devices)),
+            *(statuses[status] for status in ("passed", "failed", "skipped")),
+            sum(outcome.compared for outcome in group),
+        ]
+        yield f"| {' | '.join(map(str, cells))} |"
+
+
+def _change(benchmark: Mapping[str, Any]) -> tuple[Mapping[str, Any], str]:
+    info = benchmark["extra_info"]
+    return info, describe_change(info["baseline"], benchmark["stats"]["median"])
+
+
+def _slowdown(benchmark: Mapping[str, Any]) -> str:
+    info, change = _change(benchmark)
+    return f"{text(info['test'])}: {change}, {text(benchmark['group'])}"
+
+
+def _timed(benchmarks: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    groups = Counter(benchmark["group"] or "the tests' own benchmarks" for benchmark in benchmarks)
+    new = sum(benchmark["extra_info"].get("baseline", 0) is None for benchmark in benchmarks)
+    timed = "; ".join(f"{n} as {text(group)}" for group, n in sorted(groups.items()))
+    yield f"Timed: {timed or 'nothing'}."
+    if new:
+        yield f"{new} had no baseline, and now have one."
