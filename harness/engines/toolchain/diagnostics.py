@@ -29,11 +29,8 @@ _RUNTIME_FAULTS: list[tuple[str, Kind, str]] = [
     (r"code -3\b|Task (Ring Full|Window Exhausted)", "ring", f"the task window is full: raise {_WINDOW}"),
     (r"Scope Deadlock", "ring", f"one scope has more tasks than the window: raise {_WINDOW}, or split the scope"),
     (r"code -2\b|Heap Exhausted", "ring", f"the heap is full: raise {_HEAP}"),
-    (
-        r"code -4\b|Pool Deadlock Detected(?<!Entry Pool Deadlock Detected)|Fanin Capacity",
-        "ring",
-        f"too many edges: raise {_POOL}",
-    ),
+    (r"Fanin Capacity", "ring", "one task waits for too many others; this limit is built into the runtime"),
+    (r"code -4\b|(Dependency|Spill) Pool Deadlock", "ring", f"there are too many edges: raise {_POOL}"),
     (r"code -11\b|TensorMap Entry Pool", "ring", "too many live writers; this limit is built into the runtime"),
     (r"code -104\b", "ring", "too many tasks are ready at once; this limit is built into the runtime"),
     (r"code -100\b", "deadlock", "the scheduler made no progress"),
