@@ -50,8 +50,9 @@ class Finding:
 class CaseError(Exception):
     """A case cannot go on. The runner turns this into a failed result; a direct call of a kernel lets it rise."""
 
-    def __init__(self, findings: Iterable[Finding]) -> None:
+    def __init__(self, findings: Iterable[Finding], device: str | None = None) -> None:
         self.findings = list(findings)
+        self.device = device  # What it was running on, if it got that far.
         super().__init__(self.findings)
 
     def __str__(self) -> str:

@@ -58,6 +58,7 @@ class CaseRun:
     reference: Reference | None = None
     execution: Execution | None = None
     verdict: Verdict | None = None
+    failed_on: str | None = None  # The device of a launch that left no execution.
 
     def record(self) -> dict[str, Any]:
         """The facts of the run, fit for JSON."""
@@ -74,7 +75,7 @@ class CaseRun:
             "platform": self.config.platform,
             "runtime": None if self.config.engine == "native" else self.config.runtime,
             "seed": self.config.seed,
-            "device": self.execution.device if self.execution else None,
+            "device": self.execution.device if self.execution else self.failed_on,
             "device_time": self.execution.device_time if self.execution else None,
             "compared": int(self.verdict.compared) if self.verdict else 0,
             "tolerance_used": _plain(self.verdict.tolerance_used) if self.verdict else None,

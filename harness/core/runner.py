@@ -48,6 +48,7 @@ class TestRunner:
                 self._take_through_phases(run, offered)
         except CaseError as error:
             run.result.findings += error.findings
+            run.failed_on = error.device
         except Exception as error:
             message = f"pto-harness itself failed; please report this.\n{traceback.format_exc()}"
             run.result.findings.append(Finding("crash", "error", f"{type(error).__name__} inside {message}"))

@@ -62,6 +62,7 @@ class Lease:
             try:
                 result: T = worker.run(parcel, self.device, timeout, self._check, held)
             except CaseError as error:
+                error.device = str(self.device)
                 if any(finding.kind in ("crash", "timeout", "device") for finding in error.findings):
                     self._pool.probed.discard(self.device)
                 raise

@@ -101,7 +101,8 @@ class NativeProgram:
             yield
         except CaseError as error:
             file, line = self.place
-            raise CaseError(f if f.file else replace(f, file=file, line=line) for f in error.findings) from None
+            placed = (f if f.file else replace(f, file=file, line=line) for f in error.findings)
+            raise CaseError(placed, error.device) from None
 
     def _stray_writes(self, outcome: Outcome) -> Iterator[Finding]:
         for spec in self.specs:

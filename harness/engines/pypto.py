@@ -76,7 +76,8 @@ class Build:
                 outputs: dict[str, torch.Tensor] = held.run(job, timeout=config.case_timeout, worker_key=key)
             except CaseError as error:
                 file, line = self.place  # The worker's stack holds no line of the user's.
-                raise CaseError(replace(name_runtime_fault(f), file=file, line=line) for f in error.findings) from None
+                placed = (replace(name_runtime_fault(f), file=file, line=line) for f in error.findings)
+                raise CaseError(placed, error.device) from None
         simulated = config.platform in SIM_PLATFORM_IDS
         return Execution(outputs, f"PyPTO's simulator {config.platform}" if simulated else str(held.device))
 
