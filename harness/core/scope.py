@@ -10,6 +10,7 @@ class Scope:
     module: str | None = None  # The test's module, whose import may register torch ops.
     archs: tuple[str, ...] = ()  # Of its `arch` marker: a leased device fits one of them.
     on_not_built: Callable[[str], None] | None = None  # Told when a launch finds no binary for the chip.
+    while_waiting: Callable[[], None] = lambda: None  # Called now and then during a wait, which it may end by raising.
 
 
 SCOPE = ContextVar("scope", default=Scope())  # noqa: B039 (frozen)

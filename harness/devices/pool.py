@@ -138,6 +138,7 @@ class Pool:
                     finally:
                         locks.unlock(lock)
                     return
+            SCOPE.get().while_waiting()
             time.sleep(_POLL)
 
     def _passes_probe(self, held: Lease) -> bool:

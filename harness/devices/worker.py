@@ -25,6 +25,7 @@ from harness.devices.serve import DUMP_SIGNAL, Phase, Raised, Request, Returned
 
 LOAD_TIMEOUT = 300.0  # For starting a process and for a job's imports. Neither counts against the case's own limit.
 _EXIT_TIMEOUT = 10.0
+_TICK = 0.25
 _KEPT_OUTPUT = 1 << 20
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
@@ -212,10 +213,11 @@ class Worker:
         limit, since = LOAD_TIMEOUT, time.monotonic()
         while True:
             left = since + limit - time.monotonic()
-            ready = _readable([channel, keeper.control], min(left, 1.0))
-            if not ready and left <= 1.0:
+            ready = _readable([channel, keeper.control], min(left, _TICK))
+            if not ready and left <= _TICK:
                 return float(limit)
             if not ready:
+                SCOPE.get().while_waiting()
                 keeper.stdout.trim()
                 keeper.stderr.trim()
                 continue

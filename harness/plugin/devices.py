@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Generator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -13,7 +14,7 @@ from harness import engines
 from harness.core.platforms import SIM_PLATFORM_IDS, parse_platforms
 from harness.core.scope import SCOPE, Scope
 from harness.plugin.options import option
-from harness.plugin.session import settings, uses_harness
+from harness.plugin.session import is_worker, settings, uses_harness
 
 if TYPE_CHECKING:
     from harness.devices.pool import Pool
@@ -57,6 +58,20 @@ def _names(item: pytest.Item, marker: str) -> tuple[str, ...]:
     return tuple(name for each in given for name in ([each] if isinstance(each, str) else each))
 
 
+def _stop_if_controller_is_gone(config: pytest.Config) -> None:
+    """Left to itself, an xdist worker holds on to its device for several seconds after its controller has died."""
+    for plugin in config.pluginmanager.get_plugins() if is_worker(config) else ():
+        if type(plugin).__name__ == "WorkerInteractor":
+            channel: Any = vars(plugin)["channel"]
+            try:
+                channel.waitclose(timeout=0)
+            except channel.TimeoutError:
+                return
+            except EOFError:
+                pass
+            raise KeyboardInterrupt
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
     if not (settings(item.config).active and uses_harness(item)):
@@ -67,7 +82,8 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
         pytest.skip(f"op {', '.join(ops)}: {reason}")
 
     module = item.getparent(pytest.Module)
-    token = SCOPE.set(Scope(module.obj.__name__ if module else None, archs, skip if ops else None))
+    watch = partial(_stop_if_controller_is_gone, item.config)
+    token = SCOPE.set(Scope(module.obj.__name__ if module else None, archs, skip if ops else None, watch))
     try:
         return (yield)
     finally:
