@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from harness.core.blame import Place
 from harness.core.config import RunConfig
-from harness.core.dtypes import DataType
 from harness.core.engine import Execution
 from harness.core.finding import CaseError, Finding
 from harness.core.platforms import SIM_PLATFORM_IDS
 from harness.core.rings import RING_VARIABLES, resolve_rings
 from harness.core.specs import ScalarSpec, TensorSpec
-from harness.devices import lease, pack, start_worker
+from harness.devices import Device, lease, pack, start_worker
 from harness.engines.toolchain import builds, entry, jobs
 from harness.engines.toolchain.diagnostics import diagnosing, name_runtime_fault
 
 if TYPE_CHECKING:
     import torch
+
+    from harness.devices.timing import LaunchTimes
+
+T = TypeVar("T")
 
 ASSEMBLE_TIMEOUT = 1800.0  # Seconds. `--case-timeout` limits the launch alone.
 _TRACES = ("enable_chip_swimlane", "enable_dump_args", "enable_pmu", "enable_dep_gen", "enable_scope_stats")
@@ -38,12 +42,11 @@ class PyptoEngine:
         function = entry.find_entry(real)
         place = entry.place_of(function or real)
         with diagnosing(place):
-            dtypes = entry.match(function, tensors, scalars)
+            values = entry.match(function, tensors, scalars)
             folder = builds.build(real, config)
         if not config.codegen_only:
             with lease(config, host=True) as held:
                 held.run(jobs.Assemble(folder, config.platform, place), timeout=ASSEMBLE_TIMEOUT)
-        values = [(dtype, spec.value) for dtype, spec in zip(dtypes, scalars, strict=True)]
         return Build(folder, tensors, values, config, place, resolve_rings(config).findings)
 
 
@@ -51,35 +54,44 @@ class PyptoEngine:
 class Build:
     folder: Path
     specs: Sequence[TensorSpec]
-    scalars: Sequence[tuple[DataType, int | float]]
+    scalars: Sequence[entry.Scalar]
     config: RunConfig
     place: Place
     findings: Sequence[Finding]
     roundings: None = None
 
     def execute(self, tensors: Mapping[str, torch.Tensor]) -> Execution:
-        config = self.config
-        launch = jobs.Launch(
+        outputs, device = self._run(self._launch(tensors).check, launches=1)
+        platform = self.config.platform
+        return Execution(outputs, f"PyPTO's simulator {platform}" if platform in SIM_PLATFORM_IDS else str(device))
+
+    def time_launches(self, tensors: Mapping[str, torch.Tensor], *, rounds: int, warmup: int) -> LaunchTimes:
+        """Time the program under one lease, by the card's clock."""
+        job = functools.partial(self._launch(tensors).time, rounds=rounds, warmup=warmup)
+        return self._run(job, launches=warmup + rounds)[0]
+
+    def _launch(self, tensors: Mapping[str, torch.Tensor]) -> jobs.Launch:
+        return jobs.Launch(
             self.folder,
-            config.platform,
+            self.config.platform,
             {spec.name: tensors[spec.name] for spec in self.specs},
             [spec.name for spec in self.specs if spec.is_output],
             self.scalars,
-            _ring_variables(config),
-            {name: getattr(config, name) for name in _TRACES},
-            config.aicpu_thread_num,
+            _ring_variables(self.config),
+            {name: getattr(self.config, name) for name in _TRACES},
+            self.config.aicpu_thread_num,
         )
-        with pack(launch) as job, lease(config) as held:
+
+    def _run(self, job: Callable[[Device], T], launches: int) -> tuple[T, Device]:
+        config = self.config
+        key = "pypto", config.platform, config.runtime  # A second runtime in one process can hang the card.
+        with pack(job) as parcel, lease(config) as held:
             try:
-                # A second runtime in one process can hang the card.
-                key = "pypto", config.platform, config.runtime
-                outputs: dict[str, torch.Tensor] = held.run(job, timeout=config.case_timeout, worker_key=key)
+                return held.run(parcel, timeout=config.case_timeout * launches, worker_key=key), held.device
             except CaseError as error:
                 file, line = self.place  # The worker's stack holds no line of the user's.
                 placed = (replace(name_runtime_fault(f), file=file, line=line) for f in error.findings)
                 raise CaseError(placed, error.device) from None
-        simulated = config.platform in SIM_PLATFORM_IDS
-        return Execution(outputs, f"PyPTO's simulator {config.platform}" if simulated else str(held.device))
 
 
 def _ring_variables(config: RunConfig) -> dict[str, str]:

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Sequence
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness.core.blame import Place, definition_place
 from harness.core.dtypes import DataType
 from harness.core.finding import CaseError, Finding
 from harness.core.specs import ScalarSpec, TensorSpec
 from harness.engines.toolchain.diagnostics import diagnosing
+
+
+class Scalar(NamedTuple):
+    position: int  # Among all of the entry's parameters.
+    dtype: DataType  # The parameter's, not the spec's.
+    value: int | float
 
 
 def to_program(source: Any, tensors: Sequence[TensorSpec], scalars: Sequence[ScalarSpec]) -> Any:
@@ -27,7 +34,11 @@ def to_program(source: Any, tensors: Sequence[TensorSpec], scalars: Sequence[Sca
 
     with diagnosing(definition_place(source._func)):
         blanks = [torch.empty(list(spec.shape), dtype=spec.dtype.torch_dtype, device="meta") for spec in tensors]
-        arguments = [*blanks, *(spec.value for spec in scalars)]
+        # Scalars come last, unless a parameter of the same name stands elsewhere.
+        names = list(inspect.signature(source._func).parameters)
+        arguments: list[object] = list(blanks)
+        for spec in scalars:
+            arguments.insert(names.index(spec.name) if spec.name in names else len(arguments), spec.value)
         # The public `compile` would build at once, and give a second case the first one's folder.
         _, _, *specialisation = source._bind_args(tuple(arguments), {})
         return source._compile_to_program(*specialisation, import_module("pypto.language"))
@@ -47,12 +58,14 @@ def find_entry(program: Any) -> Any | None:
     return None
 
 
-def match(entry: Any | None, tensors: Sequence[TensorSpec], scalars: Sequence[ScalarSpec]) -> list[DataType]:
-    """Check the specs against the entry, and return the type in which each scalar must travel."""
+def match(entry: Any | None, tensors: Sequence[TensorSpec], scalars: Sequence[ScalarSpec]) -> list[Scalar]:
+    """Check the specs against the entry, and say how each scalar must travel."""
     if entry is None:
-        return [spec.dtype for spec in scalars]
-    wanted_tensors = [parameter for parameter in entry.params if hasattr(parameter.type, "shape")]
-    wanted_scalars = [parameter for parameter in entry.params if not hasattr(parameter.type, "shape")]
+        return [Scalar(index, spec.dtype, spec.value) for index, spec in enumerate(scalars, len(tensors))]
+    parameters = list(entry.params)
+    positions = [index for index, parameter in enumerate(parameters) if not hasattr(parameter.type, "shape")]
+    wanted_tensors = [parameter for index, parameter in enumerate(parameters) if index not in positions]
+    wanted_scalars = [parameters[index] for index in positions]
     for noun, wanted, given in (("tensor", wanted_tensors, tensors), ("scalar", wanted_scalars, scalars)):
         if len(wanted) != len(given):
             message = (
@@ -62,7 +75,7 @@ def match(entry: Any | None, tensors: Sequence[TensorSpec], scalars: Sequence[Sc
             raise CaseError([Finding("signature", "error", message, *place_of(entry))])
     if findings := list(_disagreements(entry, [*wanted_tensors, *wanted_scalars], [*tensors, *scalars])):
         raise CaseError(findings)
-    return [_dtype(parameter) for parameter in wanted_scalars]
+    return [Scalar(i, _dtype(parameters[i]), spec.value) for i, spec in zip(positions, scalars, strict=True)]
 
 
 def _dtype(parameter: Any) -> DataType:

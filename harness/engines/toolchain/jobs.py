@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Any
 from harness.core.blame import Place
 from harness.core.dtypes import DataType
 from harness.devices import Device, phase
+from harness.devices.timing import LaunchTimes
 from harness.engines.toolchain.diagnostics import diagnosing
+from harness.engines.toolchain.entry import Scalar
 
 if TYPE_CHECKING:
     import torch
@@ -39,26 +41,42 @@ class Launch:
     platform: str
     tensors: dict[str, torch.Tensor]
     outputs: Sequence[str]
-    scalars: Sequence[tuple[DataType, int | float]]
+    scalars: Sequence[Scalar]
     variables: dict[str, str]
     traces: dict[str, int]
     aicpu_thread_num: int | None
 
-    def __call__(self, device: Device) -> dict[str, torch.Tensor]:
-        phase("load", clock="off")
-        runner = import_module("pypto.runtime.runner")
-        import_module("pypto.runtime.device_runner")
-        os.environ.update(self.variables)  # The worker takes pytest's environment afresh before each job.
-        phase("run", clock="restart")
+    def check(self, device: Device) -> dict[str, torch.Tensor]:
+        arguments, runner = self._prepare(), import_module("pypto.runtime.runner")
         runner.execute_compiled(
             self.folder,
-            [*self.tensors.values(), *(_c_scalar(*scalar) for scalar in self.scalars)],
+            arguments,
             platform=self.platform,
             device_id=device.index,
             dfx=runner._DfxOpts(**self.traces),
             aicpu_thread_num=self.aicpu_thread_num,
         )
         return {name: self.tensors[name] for name in self.outputs}
+
+    def time(self, device: Device, *, rounds: int, warmup: int) -> LaunchTimes:
+        arguments, runtime = self._prepare(), import_module("pypto.runtime")
+        compiled = import_module("pypto.ir.compiled_program").CompiledProgram.from_dir(self.folder)
+        config = runtime.RunConfig(self.platform, device.index, aicpu_thread_num=self.aicpu_thread_num)
+        stats = runtime.benchmark(compiled, arguments, rounds=rounds, warmup=warmup, config=config)
+        on_device = any(stats.device_wall_us)  # All zero on a simulator.
+        samples = stats.device_wall_us if on_device else stats.host_wall_us
+        return LaunchTimes([sample / 1e6 for sample in samples], device, "device" if on_device else "host")
+
+    def _prepare(self) -> list[Any]:
+        """Load the runtime, off the case's clock, and give the arguments in the order of the entry's parameters."""
+        phase("load", clock="off")
+        import_module("pypto.runtime.device_runner")
+        os.environ.update(self.variables)  # The worker takes pytest's environment afresh before each job.
+        arguments: list[Any] = list(self.tensors.values())
+        for scalar in self.scalars:
+            arguments.insert(scalar.position, _c_scalar(scalar.dtype, scalar.value))
+        phase("run", clock="restart")
+        return arguments
 
 
 def _c_scalar(dtype: DataType, value: int | float) -> Any:
