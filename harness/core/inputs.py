@@ -91,7 +91,7 @@ def _convert(value: Any, spec: TensorSpec) -> torch.Tensor:
             bits = spec.dtype.get_bit()  # Either reading of the bits is let through: 0xFFFFFFFF is a fair INT32 mask.
             if not -(2 ** (bits - 1)) <= array.min().item() <= array.max().item() < 2**bits:
                 raise _refuse(spec, f"its init_value does not fit in {spec.dtype}")
-        value = torch.from_numpy(array.copy(order="C"))
+        value = torch.from_numpy(np.array(array, dtype=array.dtype.name, order="C"))
     converted: torch.Tensor = value.detach().to("cpu", dtype).contiguous()
     return converted
 
@@ -107,5 +107,5 @@ def _call(function: Callable[..., object], shape: list[int]) -> object:
             return function()
     if first is None or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD):
         return function()
-    asks = first.default is first.empty or (first.name == "shape" and first.default is None)
+    asks = first.default is first.empty or (first.name in ("shape", "size") and first.default is None)
     return function(shape) if asks else function()

@@ -84,7 +84,7 @@ class CaseItem(pytest.Function):
             self._run(test_runner)
 
         run_case.__doc__ = kwargs["parent"].case_class.__doc__
-        super().__init__(callobj=run_case, originalname=entry.name, **kwargs)
+        super().__init__(callobj=run_case, **kwargs)
         if entry.platforms is not None:
             self.add_marker(pytest.mark.platforms(entry.platforms))
         if entry.manual:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from harness.core.config import RunConfig
-from harness.core.platforms import DEFAULT_RUNTIME, SIM_PLATFORM_IDS
+from harness.core.platforms import DEFAULT_RUNTIME, is_card
 from harness.plugin.placement import placement
 from harness.plugin.session import settings, uses_harness
 
@@ -83,7 +83,7 @@ def test_runner(pytestconfig: pytest.Config, test_config: RunConfig) -> TestRunn
 def device_ids(pytestconfig: pytest.Config) -> list[int]:
     """The ids of --device; without it, those of the cards found, or [0] where no card is used."""
     chosen = settings(pytestconfig)
-    cards = [p for p in chosen.platforms if p not in (*SIM_PLATFORM_IDS, "cpu") and chosen.engines[p] != "embedded"]
+    cards = [p for p in chosen.platforms if is_card(p, chosen.engines[p])]
     if chosen.config.device_ids or not cards or chosen.config.codegen_only:
         return list(chosen.config.device_ids or [0])
     from harness.devices import find_devices
@@ -111,7 +111,11 @@ def test_name(item: pytest.Item) -> str:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    yield
+    try:
+        yield
+    except pytest.skip.Exception:
+        item.config.stash[_LEDGER].fail_if_unread()
+        raise
     item.config.stash[_LEDGER].fail_if_unread()
 
 

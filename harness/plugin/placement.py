@@ -11,7 +11,7 @@ from harness.core.config import RunConfig, using_config
 from harness.core.names import choose
 from harness.core.platforms import KNOWN_PLATFORM_IDS, NATIVE_PLATFORM_IDS, RUNTIMES
 from harness.plugin.collection import CaseItem
-from harness.plugin.session import refuse, settings, uses_harness
+from harness.plugin.session import refuse, settings, takes_our_fixture, uses_harness
 
 MARKERS = {
     "platforms": "platforms(*names): deselect the test unless --platform has one of these",
@@ -61,7 +61,7 @@ def _platform_parameter(item: pytest.Item) -> str | None:
     if isinstance(item, CaseItem):
         return item.platform
     value = getattr(getattr(item, "callspec", None), "params", {}).get("platform")
-    return value if isinstance(value, str) and uses_harness(item) else None
+    return value if isinstance(value, str) and takes_our_fixture(item) else None
 
 
 def _check_names(item: pytest.Item) -> None:

@@ -11,7 +11,14 @@ import pytest
 from harness import engines
 from harness.core.config import Inherited, MemoryPlanner, OptimizationStrategy, RunConfig, using_config
 from harness.core.names import choose
-from harness.core.platforms import ALL_PLATFORM_IDS, DEFAULT_PLATFORM, RUNTIMES, SIM_PLATFORM_IDS, parse_platforms
+from harness.core.platforms import (
+    ALL_PLATFORM_IDS,
+    DEFAULT_PLATFORM,
+    RUNTIMES,
+    SIM_PLATFORM_IDS,
+    is_card,
+    parse_platforms,
+)
 from harness.plugin import hooks
 from harness.plugin.options import GIVEN, OPTIONS, option
 
@@ -118,7 +125,7 @@ def describe_platforms(config: pytest.Config) -> list[str]:
         line = f"engine {engine}, platform {platform}"
         if engine == "embedded":
             line += " (simulated)"
-        elif platform not in (*SIM_PLATFORM_IDS, "cpu") and _executes_here(config):
+        elif is_card(platform, engine) and _executes_here(config):
             from harness.devices import find_devices
 
             line += f" on {', '.join(map(str, find_devices(platform, chosen.config.device_ids)))}"
@@ -147,11 +154,11 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 def uses_harness(item: pytest.Item) -> bool:
     """Whether the test takes a fixture of ours, has a marker that can only be ours, or sits beside our objects."""
     if _USES_HARNESS not in item.stash:
-        item.stash[_USES_HARNESS] = _takes_our_fixture(item) or _in_our_module(item) or _has_our_marker(item)
+        item.stash[_USES_HARNESS] = takes_our_fixture(item) or _in_our_module(item) or _has_our_marker(item)
     return item.stash[_USES_HARNESS]
 
 
-def _takes_our_fixture(item: pytest.Item) -> bool:
+def takes_our_fixture(item: pytest.Item) -> bool:
     definitions = getattr(getattr(item, "_fixtureinfo", None), "name2fixturedefs", {})
     names = "test_runner", "test_config", "device_ids"  # A project may have its own of these names.
     return any(_is_ours(definitions[name][-1].func) for name in names if definitions.get(name))
