@@ -115,7 +115,7 @@ def run(args: argparse.Namespace) -> int:
     files = {Path(Template(path).substitute(words)): Template(text).substitute(words) for path, text in _FILES.items()}
     # A package hides a module of the same name, and is hidden by one, so those are in the way too.
     rivals = ["kernels.py", "golden.py", f"kernels/{args.name}", f"golden/{args.name}"]
-    in_the_way = [str(path) for path in [*files, *rivals] if os.path.lexists(path)]
+    in_the_way = list(filter(os.path.lexists, [*map(str, files), *rivals]))
     in_the_way += [str(path.parent) for path in files if os.path.lexists(path.parent) and not path.parent.is_dir()]
     if in_the_way:
         print(f"pto-harness new: wrote nothing, as this is in the way: {', '.join(in_the_way)}", file=sys.stderr)

@@ -6,6 +6,7 @@ shares the worker's connection, so a test's files have arrived before xdist hear
 
 from __future__ import annotations
 
+import copy
 import os
 import shlex
 import shutil
@@ -52,6 +53,26 @@ def pytest_configure_node(node: Any) -> None:
     if _is_remote(node.gateway.spec):
         node.workerinput[_CHANNEL] = channel = node.gateway.newchannel()
         channel.setcallback(Inbox(node.config, channel).receive)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node: Any, error: object) -> None:
+    """xdist starts a dead worker again on its host, and ends the run if it cannot. Give it a host that answers."""
+    if error and node.gateway.spec.ssh:
+        others = [spec for spec in node.nodemanager.specs if spec.ssh and spec is not node.gateway.spec]
+        node.gateway.spec = copy.copy(next(filter(_answers, [node.gateway.spec, *others]), node.gateway.spec))
+
+
+def _answers(spec: Any) -> bool:
+    import execnet
+
+    group = execnet.Group()
+    try:
+        group.makegateway(copy.copy(spec))
+    except (execnet.HostNotFound, EOFError, OSError):
+        return False
+    group.terminate(timeout=5)
+    return True
 
 
 class Inbox:

@@ -12,6 +12,7 @@ import pytest
 
 FIRST_AFTER = 10.0  # Seconds. The gaps then double, up to the longest.
 LONGEST_GAP = 60.0
+STDERR = 2
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -24,7 +25,7 @@ class Progress:
     """Runs where the test runs. xdist and ssh pass a worker's stderr through, so that the lines reach the user."""
 
     def __init__(self) -> None:
-        self.stderr = os.dup(2)  # Now, before pytest captures it.
+        self.stderr = os.dup(STDERR)  # Now, before pytest captures it.
         self.phase = ""
         self.over: threading.Event | None = None
 

@@ -44,7 +44,8 @@ def amend(result: TestResult, facts: Facts, steps: Iterable[TestStepResult] = ()
     if result.status in ("failed", "broken") and (kind := facts.kind()):
         own = result.statusDetails or StatusDetails()
         result.status = "broken" if kind in NO_VERDICT else result.status
-        result.statusDetails = StatusDetails(message=_marked(kind, facts.explanation()), trace=own.trace)
+        # Allure prints each message whole in its list of categories, so the details go to the trace.
+        result.statusDetails = StatusDetails(message=_marked(kind, facts.brief()), trace=own.trace)
     if details := result.statusDetails:
         details.message, details.trace = printable(details.message or ""), printable(details.trace or "")
 

@@ -10,8 +10,9 @@ from typing import Any
 
 from harness.report import store
 
-# Percent. The host's clock also measures whatever else the machine was doing.
-THRESHOLDS = {"device": 10.0, "host": 50.0, "simulator": 50.0}
+# A slowdown is more than this many percent, and more than this many seconds. The host's clock also measures whatever
+# else the machine was doing.
+THRESHOLDS = {"device": (10.0, 1e-6), "host": (50.0, 2e-3), "simulator": (50.0, 2e-3)}
 RUNS_TO_IMPROVE = 3
 
 
@@ -63,9 +64,10 @@ class Baseline:
 
     def is_slowdown(self, timing: Timing, threshold: float | None) -> bool:
         """A run whose best round is still as fast as the baseline was disturbed, not slow."""
-        before = self.seconds(timing)
-        percent = THRESHOLDS[timing.clock] if threshold is None else threshold
-        return bool(before and timing.median > before * (1 + percent / 100) and min(timing.samples) > before)
+        before, (percent, noise) = self.seconds(timing), THRESHOLDS[timing.clock]
+        if not before or min(timing.samples) <= before:
+            return False
+        return timing.median - before > max(noise, before * (percent if threshold is None else threshold) / 100)
 
     def record(self, timing: Timing, *, accept: bool) -> None:
         entry = self.entries.setdefault(timing.measure, {}).setdefault(timing.key, _Entry(timing.median, []))

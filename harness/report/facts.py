@@ -79,6 +79,13 @@ class Facts:
             record["error"] + (f"\nreplay: {record['replay']}" if record["replay"] else "") for record in self.failures
         )
 
+    def brief(self) -> str:
+        """The explanation, with only the first line of each finding's message."""
+        kept = re.finditer(
+            r"^(\[[a-z-]+(, warning)?\] .*|  at .+:\d+(\n    .*)?|replay: .*)$", self.explanation(), re.M
+        )
+        return "\n".join(found[0] for found in kept)
+
     def places(self) -> list[str]:
         """Where the failure's findings point, with the source as it read on the host that ran it."""
         found = re.findall(r"^  at (.+:\d+)\n    (.*)", self.explanation(), re.MULTILINE)

@@ -1,0 +1,149 @@
+"""Ways in which a nightly could look fine and not be. No test here needs Allure, or torch in a subprocess."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+from report_kit import junit_cases, results, section
+
+from harness import cli
+from harness.report import page
+
+SOUND = "def test_sound(test_config): pass\n"
+WAITS = "import pathlib, time\ndef test_waits(test_config):\n    pathlib.Path('waiting').touch()\n    time.sleep(60)\n"
+
+
+@pytest.fixture
+def nightly(project, monkeypatch, capsys):
+    monkeypatch.setattr(page, "find_allure", lambda: None)
+    monkeypatch.setenv("TMPDIR", str(project.path))  # A killed run cannot clear up.
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:hypothesispytest")
+
+    def nightly(*options):
+        status = cli.main(["nightly", "--out", "out", "-n0", *options])
+        return status, Path("out/summary.md").read_text(), "".join(capsys.readouterr())
+
+    return nightly
+
+
+def nights():
+    return [night["stamp"]["run_id"] for night in json.loads(Path("out/history/history.json").read_text())["nights"]]
+
+
+def test_a_run_that_skips_everything_fails_in_every_file(project, nightly):
+    project.write(
+        test_it="""
+        import pytest
+
+        @pytest.mark.arch("a5")
+        @pytest.mark.parametrize("n", range(3))
+        def test_it(n): pass
+        """,
+        test_module="import pytest\npytest.importorskip('no_such_module')",
+    )
+    status, summary, _ = nightly()
+    assert (status, summary.splitlines()[0]) == (1, "# Nightly FAILED")
+    assert "--min-compared is 1, and 0 cases were compared" in summary
+    skips = section(summary, "Skipped").splitlines()
+    assert skips[0] == "4"
+    assert skips[2].startswith("- 3: `needs architecture a5")
+    assert skips[3].startswith("- 1: `could not import 'no_such_module'")
+    assert junit_cases("out/junit.xml")["compared"].find("error") is not None
+    assert results("out/allure-results")["compared"]["status"] == "broken"
+    assert not Path("out/history/history.json").exists()
+
+
+def test_without_allure_the_rest_is_written_and_no_old_page_stays(project, nightly):
+    project.write(test_it=SOUND)
+    Path("out").mkdir()
+    Path("out/index.html").write_text("last week")
+    status, summary, said = nightly("--min-compared=0", "--seed=5", "--run-id=tonight")
+    assert status == 0
+    assert "npm install --global allure-commandline" in summary
+    assert "npm install --global allure-commandline" in said
+    assert not Path("out/index.html").exists()
+    assert Path("out/previous/index.html").read_text() == "last week"
+    assert (
+        json.loads(Path("out/benchmarks.json").read_text())["run"].items() >= {"run_id": "tonight", "seed": 5}.items()
+    )
+    assert "test_sound" in junit_cases("out/junit.xml")
+
+
+def test_an_allure_that_fails_says_why(tmp_path, monkeypatch):
+    broken = tmp_path / "allure"
+    broken.write_text("#!/bin/sh\necho 'JAVA_HOME is not set'\nexit 1\n")
+    broken.chmod(0o755)
+    monkeypatch.setattr(page, "find_allure", lambda: str(broken))
+    with pytest.raises(page.PageError, match="JAVA_HOME is not set"):
+        page.generate(tmp_path, tmp_path / "index.html", "title", {}, {})
+
+
+def test_a_card_that_is_absent_fails(project, nightly, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    project.write(test_it=SOUND)
+    status, summary, _ = nightly("--platform=cuda", "--min-compared=0")
+    assert status == 2
+    assert "platform cuda needs a card" in summary
+
+
+def test_a_card_that_no_case_reached_fails(project, nightly):
+    project.write(test_it=SOUND)
+    status, summary, _ = nightly("--platform=cuda", "--codegen-only", "--min-compared=0")
+    assert status == 1
+    assert "platform cuda was asked for, and no case was compared on its card" in summary
+
+
+def test_the_death_of_pytest_keeps_the_results_so_far(project, nightly):
+    dies = "import os\ndef test_dies(test_config): os._exit(0)\ndef test_never(): pass\n"
+    project.write(test_it=SOUND + dies)
+    status, summary, _ = nightly("--min-compared=0")
+    assert status == 1
+    assert "2 of the cases never ended, the first being test_it.py::test_dies" in summary
+    assert "| 1 | 0 | 0 | 0 |" in summary
+
+
+def test_a_bad_history_or_a_second_nightly_is_refused_before_any_test(project, nightly):
+    project.write(test_it=SOUND)
+    Path("out/history").mkdir(parents=True)
+    Path("out/history/history.json").write_text("{")
+    status, summary, said = nightly()
+    assert (status, summary.splitlines()[0]) == (2, "# Nightly NOT FINISHED")
+    assert "history.json cannot be read" in said
+    assert "[1/3]" not in said
+    assert Path("out/history/history.json").read_text() == "{"
+    with FileLock("out/.lock"):
+        assert nightly() == (2, summary, "pto-harness nightly: another nightly is writing to out\n")
+
+
+def test_history_survives_a_kill_and_a_cancelled_run_reports(project, nightly):
+    def stopped_by(stop, run_id):
+        Path("waiting").unlink(missing_ok=True)
+        # As on a host without Allure, which would only make this slow.
+        code = "import harness.cli as c, harness.report.page as p; p.find_allure = lambda: None; exit(c.main())"
+        command = [sys.executable, "-c", code, "nightly", "--out=out", "-n0", f"--run-id={run_id}"]
+        with subprocess.Popen(command, start_new_session=True, stdout=subprocess.DEVNULL) as child:
+            while not Path("waiting").exists() and child.poll() is None:
+                time.sleep(0.05)
+            stop(child.pid)
+        return child.returncode, Path("out/summary.md").read_text()
+
+    project.write(test_it=SOUND)
+    assert nightly("--min-compared=0", "--run-id=first")[0] == 0
+    project.write(test_it=SOUND + WAITS)
+    _, summary = stopped_by(lambda pid: os.killpg(pid, signal.SIGKILL), "killed")
+    assert summary.startswith("# Nightly NOT FINISHED\n\nRun `killed`")
+    assert not Path("out/junit.xml").exists()
+    assert nights() == ["first"]
+
+    status, summary = stopped_by(lambda pid: os.kill(pid, signal.SIGTERM), "cancelled")
+    assert status == 130
+    assert "the cases were interrupted" in summary
+    assert "Compared with run `first`" in summary
+    assert "Run `first`" in Path("out/previous/summary.md").read_text()
+    assert nights() == ["first", "cancelled"]
