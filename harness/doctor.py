@@ -108,7 +108,7 @@ def _tools() -> Iterator[Row]:
     yield _found("ptoas", assembler, cure)
     runtime = importlib.util.find_spec("simpler")
     cure = "PyPTO's runtime, for the pypto engine past --codegen-only. Build https://github.com/hw-native-sys/simpler."
-    yield _found("simpler", runtime and (_version("simpler") or runtime.origin), cure)
+    yield _found("simpler", _version("simpler") or runtime.origin if runtime else None, cure)
     yield _found("triton", _version("triton"), "For Triton kernels on a GPU: pip install triton")
     yield _found(
         "torch_npu", _version("torch_npu"), "For --platform npu: pip install torch-npu, to match torch and CANN"

@@ -118,7 +118,7 @@ class _Run:
         Only in the modes that do not send that test again, where this could not end.
         """
         session: Any = self.config.pluginmanager.get_plugin("dsession")
-        by_default = self.config.getoption("maxworkerrestart") is None and getattr(session, "_max_worker_restart", 0)
+        by_default = self.config.getoption("maxworkerrestart") is None and hasattr(session, "_max_worker_restart")
         if settings(self.config).active and by_default and self.config.getoption("dist") in ("load", "worksteal"):
             session._max_worker_restart += 1
 

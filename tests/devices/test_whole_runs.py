@@ -59,20 +59,24 @@ def alive(pid):
         return False
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])
-def test_an_ended_pytest_leaves_no_process_and_no_lease(tmp_path, how):
+@pytest.mark.parametrize(
+    ("how", "workers"),
+    [(signal.SIGINT, 0), (signal.SIGKILL, 0), (signal.SIGKILL, 1)],
+    ids=["ctrl-c", "killed", "xdist controller killed"],
+)
+def test_an_ended_pytest_leaves_no_process_and_no_lease(tmp_path, how, workers):
     (tmp_path / "test_stuck.py").write_text(STUCK)
     # A shell's background job inherits an ignored SIGINT.
     boot = (
         "import pytest, signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler); sys.exit(pytest.main())"
     )
-    with subprocess.Popen([sys.executable, "-c", boot], cwd=tmp_path, start_new_session=True) as run:
+    with subprocess.Popen([sys.executable, "-c", boot, f"-n{workers}"], cwd=tmp_path, start_new_session=True) as run:
         try:
             assert eventually((tmp_path / "pids").exists, 120)
             pids = (tmp_path / "pids").read_text().split()
             assert all(map(alive, pids)) and locks.try_lock("cpu-0") is None
         finally:
-            os.killpg(run.pid, how)
+            (os.kill if workers else os.killpg)(run.pid, how)
     assert run.returncode == (pytest.ExitCode.INTERRUPTED if how == signal.SIGINT else -how)
     assert eventually(lambda: not any(map(alive, pids)), 20)
     locks.unlock(locks.try_lock("cpu-0"))
@@ -152,6 +156,12 @@ def test_an_op_that_the_test_file_registers_reaches_the_worker_in_any_import_mod
     (project.path / "suite").mkdir()
     project.write(**{f"suite/test_op_{mode}": OWN_OP.replace("NAMESPACE", f"harness_{mode}")})
     assert project.run(f"--import-mode={mode}").outcomes == {"test_op": "passed"}
+
+
+def test_the_manuals_native_case_passes_as_printed(project):
+    manual = (Path(__file__).parents[2] / "docs" / "devices.md").read_text()
+    project.write(test_manual=manual.split("```python")[1].partition("```")[0])
+    assert project.run("--strict-findings").outcomes == {"TestSoftplus::small": "passed"}
 
 
 def test_doctor_gives_the_state_of_each_card_and_a_cure_for_what_is_missing(host, capsys, monkeypatch, tmp_path):
