@@ -146,8 +146,8 @@ class _Function(_OwnRule):
         with blaming("golden", f"the comparator of {output.spec.name!r}", definition_place(self.function)):
             try:
                 answer = self.function(got.where(compared, blank), output.expected.where(compared, blank))
-            except AssertionError as error:
-                answer, rule = False, f"{rule} ({error})" if str(error) else rule
+            except AssertionError as refusal:
+                answer, rule = False, f"{rule} ({refusal})" if str(refusal) else rule
             right = torch.as_tensor(True if answer is None else answer)
             if right.dtype != torch.bool or (right.dim() and right.shape != got.shape):
                 raise TypeError("it must return a bool, a boolean mask of the output's shape, or None if it asserts")

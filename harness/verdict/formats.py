@@ -1,4 +1,4 @@
-"""Facts about floating-point formats, as functions of tensors."""
+"""Facts about floating-point formats, and other small functions of tensors."""
 
 import math
 
@@ -41,3 +41,8 @@ def ordinal(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     step = spacing(values, dtype)
     binades = (step.log2() - math.log2(2 * unit(dtype) * tiny(dtype))).round()
     return ((binades / (2 * unit(dtype)) + values.abs() / step) * values.sign()).long()
+
+
+def as_matrix(x: torch.Tensor) -> torch.Tensor:
+    """Rows run over all axes but the last."""
+    return x.reshape(-1, x.shape[-1] if x.dim() else 1)

@@ -6,7 +6,7 @@ import zlib
 import torch
 from torch import Tensor
 
-from harness.verdict.patterns import as_matrix
+from harness.verdict.formats import as_matrix
 
 _TEXT_SIZE = 16, 64
 _IMAGE_SIDE = 512

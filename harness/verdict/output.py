@@ -70,11 +70,15 @@ class Output:
     @cached_property
     def least_tolerance(self) -> Tensor:
         """No more than `tolerance`, and free."""
-        return self._set + least_bound(self.wanted, self.expected.dtype) if self.is_derived else self._set
+        if not self.is_derived:
+            return self._set
+        return least_bound(self.reference.golden, self.spec.name, self.wanted, self.roundings).add_(self._set)
 
     @cached_property
     def tolerance(self) -> Tensor:
-        return self._set + self.reference.bounds(self.roundings)[self.spec.name] if self.is_derived else self._set
+        if not self.is_derived:
+            return self._set
+        return torch.maximum(self.least_tolerance, self._set + self.reference.bounds(self.roundings)[self.spec.name])
 
     @property
     def rule(self) -> str:

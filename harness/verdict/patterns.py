@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from harness.verdict.bound.precision import too_coarse
-from harness.verdict.formats import name_of, ordinal, unit
+from harness.verdict.formats import as_matrix, name_of, ordinal, unit
 from harness.verdict.output import Output
 
 _TILE_SIDES = (256, 128, 64, 32, 16, 8)
@@ -34,11 +34,6 @@ class Mismatch:
             return a == b
         slack = max(4 * unit(self.got.dtype), 1e-4)
         return torch.isclose(a, b, rtol=slack, atol=slack * float(b.abs().nan_to_num(0.0, 0.0).median()))
-
-
-def as_matrix(x: Tensor) -> Tensor:
-    """Rows run over all axes but the last."""
-    return x.reshape(-1, x.shape[-1] if x.dim() else 1)
 
 
 def _spans(flags: Tensor) -> str:

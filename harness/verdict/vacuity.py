@@ -35,6 +35,8 @@ class Check:
 def _constant(check: Check) -> Tensor | None:
     """The constant with the best chance. None if the output is one already, rounding apart: that is no fault."""
     output = check.output
+    if output.expected.is_floating_point() and not output.is_real:
+        return None
     low, high = map(float, output.wanted[check.compared].aminmax())
     noise = max(4 * unit(output.expected.dtype), 2.0**-16) * abs(high) if output.is_real else 0
     if not noise < high - low < torch.inf:

@@ -14,13 +14,14 @@ run of like terms drifts one way, which we measure. The order of a sum is not as
 be about as large as any order could make it.
 
 Which roundings the kernel is granted is settled before the run (`precision`). Copies, selections and integer
-arithmetic are granted none, so their bound is zero. A cast of the golden whose operand is too far from a tie for its
-error to matter must come out the same in the kernel, so a wrong cast mode fails although it is off by one ULP.
+arithmetic are granted none, so they keep the least bound (`least`). A cast of the golden whose operand is too far
+from a tie for its error to matter must come out the same in the kernel, so a wrong cast mode fails by its one ULP.
 
 What we cannot follow (NumPy, Python floats, bit tricks, values computed beforehand) gets a blind estimate that depends
 only on the size of the values (`ledger`); an op without a rule is measured against itself in FP64 (`rules`).
 """
 
-from harness.verdict.bound.derive import derive_bounds, least_bound
+from harness.verdict.bound.derive import derive_bounds
+from harness.verdict.bound.least import least_bound
 
 __all__ = ["derive_bounds", "least_bound"]

@@ -10,28 +10,20 @@ from torch import Tensor
 
 from harness.core.engine import Rounding
 from harness.core.finding import CaseError
+from harness.verdict.bound.least import HUGE
 from harness.verdict.bound.ledger import Ledger
 from harness.verdict.bound.precision import SAFETY, Precision, grant
 from harness.verdict.bound.tracer import TooManyOps, tracing
-from harness.verdict.formats import is_real, spacing, tiny, unit
+from harness.verdict.formats import is_real, spacing, unit
 from harness.verdict.golden import Golden
 
 _WORST_CONDITIONING = 64  # Past this many blind estimates, a golden means something else in FP64: it reads bits.
 
 
-def least_bound(expected: Tensor, dtype: torch.dtype) -> Tensor:
-    """What every derived bound allows, even for a copy: two FP32 ULP or so, and flushing an FP32 subnormal to zero.
-
-    A result within it needs no derivation.
-    """
-    base = torch.float64 if dtype == torch.float64 else torch.float32
-    return expected.abs().mul_(4 * unit(base)).nan_to_num_(0.0, 0.0).add_(tiny(base))
-
-
 def derive_bounds(
     golden: Golden, expected: dict[str, Tensor], roundings: Sequence[Rounding] | None
 ) -> dict[str, Tensor]:
-    """The bound of each floating-point output, in FP64."""
+    """The bound of each floating-point output, in FP64, leaving aside `least_bound`."""
     precision = grant(roundings, golden.inputs.values(), expected.values())
     ledger, entries = _trace(golden, precision)
     if precision.spare_casts and not precision.everywhere and not ledger.narrowed_a_factor:
@@ -58,7 +50,7 @@ def _trace(golden: Golden, precision: Precision) -> tuple[Ledger, dict[str, Tens
 
 def _in_fp64(golden: Golden) -> dict[str, Tensor]:
     """The outputs from FP64 inputs, which show how well conditioned a golden is that we could not follow."""
-    if sum(x.numel() for x in golden.inputs.values()) > 1 << 24:
+    if sum(x.numel() for x in golden.inputs.values()) > HUGE:
         return {}
     try:
         return golden.run({name: x.double() if is_real(x.dtype) else x for name, x in golden.copies().items()})
@@ -68,9 +60,8 @@ def _in_fp64(golden: Golden) -> dict[str, Tensor]:
 
 def _bound(ledger: Ledger, expected: Tensor, entry: Tensor | None, wide: Tensor | None) -> Tensor:
     dtype, values, precision = expected.dtype, expected.double(), ledger.precision
-    least = least_bound(values, dtype)
     if entry is None:
-        return least
+        return torch.zeros_like(values)
     entry = entry.expand(values.shape)
     squares = ledger.resolve(values, entry).clamp(min=0)
     if wide is not None and unit(dtype) <= precision.unit:
@@ -81,4 +72,4 @@ def _bound(ledger: Ledger, expected: Tensor, entry: Tensor | None, wide: Tensor 
     last = spacing(size, dtype)
     if precision.everywhere and precision.narrow is not None:
         last = torch.maximum(last, spacing(size, precision.narrow))
-    return torch.where(squares > 0, reach + last, 0.0).nan_to_num_(0.0, 0.0).maximum(least)
+    return torch.where(squares > 0, reach + last, 0.0).nan_to_num_(0.0, 0.0)

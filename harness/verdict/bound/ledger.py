@@ -120,7 +120,7 @@ class Ledger:
         values = values.nan_to_num(0.0, 0.0, 0.0)
         # The median of distinct values: a mask of -1e30 must not pass for typical.
         sizes = values[among].abs()
-        sizes = sizes[:: max(1, len(sizes) // 4096) | 1].unique()
+        sizes = sizes[:: max(1, len(sizes) // 4096) | 1].unique()  # type: ignore[no-untyped-call]
         typical = 1.5 * float(sizes.median()) if len(sizes) else 0.0
         return (values.square() + typical**2) * self._blind_unit() ** 2
 

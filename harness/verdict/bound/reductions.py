@@ -43,9 +43,16 @@ def drift(terms: Tensor) -> float:
     return float(np.nan_to_num(strayed, posinf=0.0).max(initial=0.0))
 
 
-def _inherited(squares: Tensor, sums: Tensor, energy: Tensor) -> Tensor:
-    """The terms' errors are independent, or else share one relative error, which scales S."""
-    return squares * (sums.square() / energy).nan_to_num_(1.0, 1.0).clamp_(min=1)
+def _inherited(precision: Precision, n: int, squares: Tensor, sums: Tensor, energy: Tensor) -> Tensor:
+    """The terms' errors are independent, or else share one relative error, which scales S.
+
+    Of roundings to a narrow type, unlike terms can share only the few of a common factor.
+    """
+    shared, sums = (squares / energy).nan_to_num_(0.0, 0.0), sums.square()
+    if precision.narrow is not None:
+        most = precision.narrow_unit**2 * (3 if precision.everywhere else 1)
+        shared = torch.where(sums > 0.99 * n * energy, shared, shared.clamp(max=most))
+    return torch.maximum(squares, shared * sums)
 
 
 def _narrow_partial_sums(precision: Precision, weight: float, sums: Tensor, energy: Tensor) -> Tensor:
@@ -70,7 +77,7 @@ def summation(call: Call) -> Tensor | None:
     sums, energy = terms.sum(1), terms.square().sum(1)
     squares = _accumulation(precision, n, sums, terms.abs().sum(1), terms)
     if carried is not None:
-        squares += _inherited(rows(carried).sum(1), sums, energy)
+        squares += _inherited(precision, n, rows(carried).sum(1), sums, energy)
     if precision.everywhere:
         squares += _narrow_partial_sums(precision, min(n / 2, precision.narrow_chain), sums, energy)
     return squares.reshape(call.result.shape) / (n**2 if call.name == "mean" else 1)
@@ -105,7 +112,7 @@ def matmul(call: Call) -> Tensor | None:
             return squares.reshape(call.result.shape)
         energy, carried = _products(a, b, error_a, error_b)
     if carried is not None:
-        squares += _inherited(carried, sums, energy)
+        squares += _inherited(precision, n, carried, sums, energy)
     if precision.everywhere:  # The accumulator is wide, but the parts of a split sum may be added narrow.
         squares += _narrow_partial_sums(precision, min(4, precision.narrow_chain), sums, energy)
     return squares.reshape(call.result.shape)

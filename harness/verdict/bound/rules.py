@@ -70,7 +70,8 @@ def _divide(call: Call) -> Tensor | None:
 
 def _exp(call: Call) -> Tensor:
     own = _square(call.first).mul_(call.ledger.precision.unit**2)
-    return call.rounded(_square(call.result) * total(own, _error(call, call.first)), times=8)
+    carried = _error(call, call.first)
+    return call.rounded(_square(call.result) * (own if carried is None else own + carried), times=8)
 
 
 def _response(call: Call, errors: dict[str, Tensor | None]) -> Tensor | None:
@@ -162,12 +163,14 @@ def _softmax(call: Call) -> Tensor:
     relative = shift.add_(3).mul_(precision.step**2 + 2 * precision.unit**2)
     if (carried := call.ledger.operand(call.first, "operand")) is not None:
         relative += carried
-    # The total is off by at most the weighted mean of its terms' errors, and by its own accumulation.
-    of_total = (weights * relative).sum(dim, keepdim=True) + (0.6 * n + 8) * precision.unit**2
-    of_total += precision.narrow_unit**2 * (precision.may_round("term") + precision.everywhere * 2)
+    # An error that the terms share cancels too, so in the total theirs are independent.
+    squared = weights.square()
+    of_total = (squared * relative).sum(dim, keepdim=True) + (0.6 * n + 8) * precision.unit**2
+    if precision.may_round("term"):
+        of_total += precision.narrow_unit**2 * (squared.sum(dim, keepdim=True) + precision.everywhere * 2)
     if not precision.narrows_inside:
         of_total += (2 * drift(weights.movedim(dim, -1).reshape(-1, n)) / SAFETY) ** 2
-    return relative.add_(of_total).mul_(weights.square())
+    return squared.mul_(relative.add_(of_total))
 
 
 def _logsumexp(call: Call) -> Tensor:
@@ -198,13 +201,13 @@ def _layer_norm(call: Call) -> Tensor:
     centred = x - x.mean(dims, keepdim=True)
     y = centred * (centred.square().mean(dims, keepdim=True) + call["eps"]).rsqrt()
     y = y if call["weight"] is None else y * call["weight"]
-    return y if call["bias"] is None else y + call["bias"]
+    return y if call["bias"] is None else torch.add(y, call["bias"])
 
 
 def _add_matmul(call: Call) -> Tensor:
     bias, a, b = map(_wide, list(call.arguments.values())[:3])
     scaled = a @ b if call.get("alpha", 1) == 1 else (a @ b) * call["alpha"]
-    return scaled + bias * call.get("beta", 1) if call.get("beta", 1) else scaled
+    return torch.add(scaled, bias * call.get("beta", 1)) if call.get("beta", 1) else scaled
 
 
 def _attention(call: Call) -> Tensor:

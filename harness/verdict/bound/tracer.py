@@ -24,8 +24,8 @@ MOST_TINY_OPS = 20_000  # Each costs us about 0.1 ms, however few elements it ha
 
 # Ops that only move data. The same op moves the errors, if its arguments of the names in _DATA are replaced.
 _MOVES = """cat stack index _unsafe_index index_select gather take embedding index_put _index_put_impl index_copy
-    index_fill scatter masked_fill masked_scatter masked_select where repeat flip roll tril triu constant_pad_nd fill zero
-    slice_scatter select_scatter diagonal_scatter diag_embed im2col reflection_pad1d reflection_pad2d
+    index_fill scatter masked_fill masked_scatter masked_select where repeat flip roll tril triu constant_pad_nd fill
+    zero slice_scatter select_scatter diagonal_scatter diag_embed im2col reflection_pad1d reflection_pad2d
     replication_pad1d replication_pad2d""".split()  # noqa: SIM905
 _DATA = {"self", "tensors", "src", "source", "values", "value", "other", "weight"}
 _CONVERSIONS = ("clone", "_to_copy", "copy")
