@@ -10,9 +10,10 @@ READY := .venv/.ready
 st: $(READY)
 	$(BIN)/pytest st -n auto --strict-findings $(ARGS)
 
-# The harness's own tests, and the main job.
+# The main job, the same on the other architecture, and the harness's own tests.
 test: st
-	$(BIN)/pytest tests -n auto
+	$(BIN)/pytest st -n auto --strict-findings --platform a5sim
+	$(BIN)/pytest tests -n auto --platform a2a3sim,a5sim
 
 lint: $(READY)
 	$(BIN)/ruff check

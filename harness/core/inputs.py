@@ -91,7 +91,7 @@ def _convert(value: Any, spec: TensorSpec) -> torch.Tensor:
             bits = spec.dtype.get_bit()  # Either reading of the bits is let through: 0xFFFFFFFF is a fair INT32 mask.
             if not -(2 ** (bits - 1)) <= array.min().item() <= array.max().item() < 2**bits:
                 raise _refuse(spec, f"its init_value does not fit in {spec.dtype}")
-        value = torch.from_numpy(np.array(array, dtype=array.dtype.name, order="C"))
+        value = torch.from_numpy(array.copy(order="C").view(array.dtype.name))  # torch knows no `ulonglong`.
     converted: torch.Tensor = value.detach().to("cpu", dtype).contiguous()
     return converted
 
