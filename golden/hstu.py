@@ -2,6 +2,8 @@
 
 import torch
 
+from golden.precision import widen
+
 
 def hstu_mask(queries: int, history: int, targets: int, target_group_size: int = 1, contexts: int = 0) -> torch.Tensor:
     """Which of the `history + targets` keys each query sees. The queries are the last positions of the sequence.
@@ -19,10 +21,9 @@ def hstu_attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor, alpha: float, scaling_seqlen: int
 ) -> torch.Tensor:
     """One sequence, in FP32 or wider. `q` is `[queries, heads, dim]`, `k` and `v` `[keys, heads, dim]`."""
-    wide = torch.promote_types(q.dtype, torch.float32)
-    scores = torch.einsum("ihd,jhd->hij", q.to(wide), k.to(wide))
+    scores = torch.einsum("ihd,jhd->hij", widen(q), widen(k))
     weights = torch.nn.functional.silu(alpha * scores) * mask
-    return torch.einsum("hij,jhd->ihd", weights, v.to(wide)) / scaling_seqlen
+    return torch.einsum("hij,jhd->ihd", weights, widen(v)) / scaling_seqlen
 
 
 def hstu_paged_attention(

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from golden.precision import widen
+
 
 class _Slot(NamedTuple):
     """One position of the window on one axis. Each field has an entry for every query on that axis."""
@@ -48,15 +50,14 @@ def neighbourhood_attention(
     lengths = q.shape[1:-2]
     settings = zip(lengths, window, dilation or [1] * len(lengths), causal or [False] * len(lengths), strict=True)
     axes = [_slots(*axis) for axis in settings]
-    wide = torch.promote_types(q.dtype, torch.float32)
-    q, k, v = q.to(wide) * (q.shape[-1] ** -0.5 if scale is None else scale), k.to(wide), v.to(wide)
+    q, k, v = widen(q) * (q.shape[-1] ** -0.5 if scale is None else scale), widen(k), widen(v)
 
     def grid(entries: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         return torch.meshgrid(*entries, indexing="ij")
 
     keys, scores = [], []
     for slots in itertools.product(*axes):
-        key = (slice(None), *grid([slot.key for slot in slots]))
+        key: tuple[slice | torch.Tensor, ...] = (slice(None), *grid([slot.key for slot in slots]))
         score = (q * k[key]).sum(-1)
         if bias is not None:
             score = score + bias.movedim(0, -1)[grid([slot.bias for slot in slots])]

@@ -36,4 +36,6 @@ def check_page_size(page_size: int) -> None:
 
 def rows_in(budget: int, q: torch.Tensor) -> int:
     """How many rows like those of `q` make a tile of `budget` bytes, kept to what the matrix units take."""
+    if q.dtype == torch.float32:  # Exact FP32 products bypass the matrix units, and a larger tile spills registers.
+        return 16
     return min(max(budget // (q.shape[-1] * q.element_size()), 16), 128)

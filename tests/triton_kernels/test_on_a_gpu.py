@@ -1,6 +1,7 @@
 """What only a real GPU can show."""
 
 import itertools
+import re
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -42,3 +43,10 @@ def test_bias_and_lse_are_run_time_arguments_of_one_kernel(monkeypatch):
     for bias, lse in itertools.product([None, q.new_zeros(2, 9)], [None, q.new_zeros(1, 40, 2)]):
         neighbourhood_attention(q, q, q, torch.empty_like(q), [5], bias=bias, lse=lse)
     assert len(compiled) == 1, compiled
+
+
+def test_the_manuals_case_passes_as_printed(pytestconfig, tmp_path):
+    (source,) = re.findall(r"```python\n(.*?)```", (pytestconfig.rootpath / "docs/native.md").read_text(), re.DOTALL)
+    (tmp_path / "test_scale.py").write_text(source)
+    options = ["--platform=cuda", "--strict-findings", "--min-compared=3"]
+    subprocess.run([sys.executable, "-m", "pytest", *options], cwd=tmp_path, check=True)
