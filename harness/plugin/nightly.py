@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Generator, Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import Any
 
 import pytest
 
@@ -14,6 +16,8 @@ from harness.plugin.session import is_worker, settings
 from harness.report.facts import Facts, first_line
 from harness.report.outcome import Journal, Outcome, Status, note
 from harness.report.stamp import present_commit
+
+_commit = cache(present_commit)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -30,6 +34,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    _commit()  # Now, before a test can change the working directory.
     if not is_worker(config):
         config.pluginmanager.register(Journalist(config), "pto-harness-journal")
 
@@ -45,12 +50,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
     report.takes_benchmark = "benchmark" in getattr(item, "fixturenames", ())  # type: ignore[attr-defined]
+    report.commit = _commit()  # type: ignore[attr-defined]
     return report
-
-
-def pytest_sessionfinish(session: pytest.Session) -> None:
-    if is_worker(session.config):
-        session.config.workeroutput["harness_commit"] = present_commit()  # type: ignore[attr-defined]
 
 
 class Journalist:
@@ -66,25 +67,29 @@ class Journalist:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
-        note(self.path, "selected", list(ids))
+        note(self.path, "selected", [self._plain(nodeid) for nodeid in ids])
 
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Any) -> None:
-        host = node.gateway.spec.ssh or node.gateway.spec.socket
-        if host and (commit := getattr(node, "workeroutput", {}).get("harness_commit")):
-            self.commits[f"{host.split()[-1]}:{node.gateway.spec.chdir}"] = commit
-            note(self.path, "commits", self.commits)
+    def _plain(self, nodeid: str) -> str:
+        """Without the group that `--dist loadgroup` adds, which the serial run will not have."""
+        return re.sub(r"@[^\]:]*$", "", nodeid) if self.config.getoption("dist") == "loadgroup" else nodeid
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
             note(self.path, "outcome", _outcome(Facts(report.nodeid), report, takes_benchmark=False))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        spec = report.node.gateway.spec if hasattr(report, "node") else None
+        if spec and spec.chdir and hasattr(report, "commit"):
+            place = f"{spec.ssh or spec.socket or 'localhost'}:{spec.chdir}"
+            if place not in self.commits:
+                self.commits[place] = report.commit
+                note(self.path, "commits", self.commits)
         earlier = self.faults.get(report.nodeid)
         if not report.passed and not (earlier and earlier.failed):
             self.faults[report.nodeid] = report
         if is_last(report):
             known, fault = facts(self.config, report), self.faults.pop(report.nodeid, None)
+            known = replace(known, nodeid=self._plain(known.nodeid))
             note(self.path, "outcome", _outcome(known, fault, getattr(report, "takes_benchmark", False)))
 
 

@@ -71,7 +71,7 @@ def phase_steps(
 
 def write_fault(folder: Path, facts: Facts, kind: str | None, message: str) -> None:
     """Write the result of something that allure-pytest never saw end: a dead worker's test, a module, the run."""
-    file, *names = facts.nodeid.partition("[")[0].split("::")
+    file, *names = facts.nodeid.partition("[")[0].split("::", 1 if kind == RUN_FAULT else -1)
     path, now = PurePosixPath(file), int(time.time() * 1e3)
     result = TestResult(uuid=str(uuid4()), status="broken", start=now, stop=now)
     result.name = printable(facts.nodeid[len("::".join([file, *names[:-1]])) + 2 :] if names else facts.nodeid)

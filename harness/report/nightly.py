@@ -139,11 +139,11 @@ class Nightly:
             f"--nightly-checked={self.scratch / 'cases.jsonl'}",
         ]
         again = self._pytest("benchmarks", [f"--pto-baseline={self.baseline}", "--benchmark-quiet"], fixed)
-        for nodeid in again.failed():
-            if nodeid in cases.checked():
-                second = again.outcomes[nodeid]
-                cases.outcomes[nodeid] = replace(second, compared=cases.outcomes[nodeid].compared, passed_first=True)
-                self.problems[f"benchmark of {nodeid}"] = f"{nodeid} failed in its benchmark: {second.message}"
+        for nodeid in set(again.failed()) - set(cases.failed()):
+            second = again.outcomes[nodeid]
+            compared = cases.outcomes.get(nodeid, second).compared
+            cases.outcomes[nodeid] = replace(second, compared=compared, passed_first=True)
+            self.problems[f"benchmark of {nodeid}"] = f"{nodeid} failed in its benchmark: {second.message}"
         return json.loads(path.read_text()) if path.exists() and path.stat().st_size else {"benchmarks": []}
 
     def _report(self, journal: Journal, benchmarks: dict[str, Any], history: History) -> Summary:

@@ -81,6 +81,12 @@ def test_two_hosts_give_one_report_and_a_killed_worker_loses_nothing(project, ss
         (folder / "st/test_it.py").write_text(textwrap.dedent(CASES + TESTS))
         (folder / "python").write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
         (folder / "python").chmod(0o755)
+    for folder in (home, hosts[1]):  # The second host is at another commit.
+        for words in (
+            "init -q",
+            f"-c user.name=test -c user.email=test@example.com commit -q --allow-empty -m {folder.name}",
+        ):
+            subprocess.run(["git", *words.split()], cwd=folder, check=True)
     monkeypatch.chdir(home)
     workers = [f"--tx=ssh=rack//ssh_config={ssh_config}//python={host}/python//chdir={host}" for host in hosts]
     ran = project.run_process(
@@ -88,10 +94,11 @@ def test_two_hosts_give_one_report_and_a_killed_worker_loses_nothing(project, ss
     )
     assert ran.ret == 1, ran.out
 
-    found = results("out/allure-results")
+    found, stale = results("out/allure-results"), f"rack:{hosts[1]}"
+    assert "which is not this run's" in found.pop(stale)["statusDetails"]["message"]
     statuses = {f"test_case[{n}]": {1: "broken", 2: "failed", 5: "broken"}.get(n, "passed") for n in range(8)}
     assert {name: result["status"] for name, result in found.items()} == statuses, ran.out
-    assert junit_cases("out/junit.xml").keys() == statuses.keys()
+    assert junit_cases("out/junit.xml").keys() == {*statuses, stale}
     assert section(Path("out/summary.md").read_text(), "New failures").startswith("3\n")
     attached = {name: attachments("out/allure-results", result) for name, result in found.items()}
     assert {files["folder"].decode() for files in attached.values() if files} == set(map(str, hosts))

@@ -108,6 +108,28 @@ def test_the_death_of_pytest_keeps_the_results_so_far(project, nightly):
     assert "| 1 | 0 | 0 | 0 |" in summary
 
 
+def test_a_test_that_fails_only_in_its_benchmark_is_flaky_and_fails_the_run(project, nightly):
+    project.write(
+        conftest="def pytest_benchmark_generate_machine_info(): return {}",
+        test_it="""
+        import pytest
+
+        @pytest.mark.xdist_group("together")
+        def test_own(benchmark):
+            benchmark.pedantic(int, rounds=2)
+
+        def test_moody(benchmark):
+            benchmark.pedantic(int)
+            assert benchmark.disabled
+        """,
+    )
+    status, summary, _ = nightly("--min-compared=0", "-n1", "--dist=loadgroup")
+    assert status == 1
+    assert section(summary, "Flaky").startswith("1\n\n- `test_it.py::test_moody`: passed tonight")
+    assert junit_cases("out/junit.xml")["benchmark of test_it.py::test_moody"].find("error") is not None
+    assert "test_own" in [entry["name"] for entry in json.loads(Path("out/benchmarks.json").read_text())["benchmarks"]]
+
+
 def test_a_bad_history_or_a_second_nightly_is_refused_before_any_test(project, nightly):
     project.write(test_it=SOUND)
     Path("out/history").mkdir(parents=True)
