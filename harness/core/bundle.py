@@ -49,7 +49,7 @@ _JSON_TYPES: dict[str, type | tuple[type, ...]] = {"str": str, "int": int, "bool
 def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
     import torch
 
-    return tensor.detach().contiguous().view(-1).view(torch.uint8)
+    return tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def _checksum(tensor: torch.Tensor) -> int:

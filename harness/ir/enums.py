@@ -1,0 +1,41 @@
+"""The enumerations of the kernel language, under the names that kernels use."""
+
+from enum import Enum, IntEnum
+
+MemorySpace = Enum("MemorySpace", "DDR Vec Mat Left Right Acc Bias LeftScale RightScale ScalarLocal")
+FunctionType = Enum("FunctionType", "Opaque Orchestration InCore AIC AIV Group Spmd Inline Graph")
+ForKind = Enum("ForKind", "Sequential Parallel Unroll Pipeline")
+ParamDirection = Enum("ParamDirection", "In Out InOut")
+PadValue = Enum("PadValue", "null zero max min")
+PipeType = Enum("PipeType", "MTE1 MTE2 MTE3 M V S FIX ALL")
+Role = Enum("Role", "Orchestrator SubWorker")
+ScopeMode = Enum("ScopeMode", "AUTO MANUAL")
+TensorLayout = Enum("TensorLayout", "ND DN NZ MX_A_ZZ MX_B_NN")
+TileLayout = Enum("TileLayout", "none_box row_major col_major")
+CompactMode = Enum("CompactMode", "null normal")
+Level = Enum(
+    "Level",
+    "AIV AIC CORE_GROUP CHIP_DIE CHIP HOST CLUSTER_0 CLUSTER_1 CLUSTER_2 GLOBAL "
+    "L2CACHE PROCESSOR UMA NODE POD CLOS1 CLOS2",
+)
+
+
+class AtomicType(IntEnum):
+    None_ = 0
+    Add = 1
+
+
+class SplitMode(IntEnum):
+    NONE = 0
+    UP_DOWN = 1
+    LEFT_RIGHT = 2
+
+
+class MaskPattern(IntEnum):
+    P0101 = 1
+    P1010 = 2
+    P0001 = 3
+    P0010 = 4
+    P0100 = 5
+    P1000 = 6
+    P1111 = 7

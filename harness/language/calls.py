@@ -1,0 +1,202 @@
+"""Calls of decorated functions. A kernel that an orchestrator calls becomes a task; anything else is inlined."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from harness.ir.enums import FunctionType, ParamDirection
+from harness.ir.nodes import Allocate, Const, Expr, Function, Launch, Loc, Param, Part, Return, Var
+from harness.ir.types import TASK_ID, ScalarType, TensorType, TileType
+from harness.ir.walk import launches, roots
+from harness.language import parameters, statements
+from harness.language.frame import Abandoned, Frame, Unit, Unusable
+from harness.language.source import Source
+from harness.ops.operands import constant, describe, literal
+from harness.ops.values import Fault
+
+KERNELS = (FunctionType.InCore, FunctionType.AIC, FunctionType.AIV)
+WRAPPERS = (FunctionType.Group, FunctionType.Spmd)
+MAX_CALL_DEPTH = 32
+
+STAYS_INSIDE = Unusable("is a scalar or an array that a kernel computed, and only tensors leave a kernel")
+
+
+class Untracked(NamedTuple):
+    """`pl.no_dep(tensor)` as an argument."""
+
+    tensor: Any
+
+
+@dataclass
+class Callee:
+    """A kernel. Its result is given as the parameters that it stands for; a computed one gets a hidden parameter."""
+
+    function: Function
+    result: Any = None
+    hidden: list[Param] = field(default_factory=list)
+
+
+@contextmanager
+def _entering(unit: Unit, source: Source) -> Iterator[None]:
+    if source in unit.calling:
+        raise Fault("syntax", f"{source.name!r} calls itself, which a kernel cannot")
+    if len(unit.calling) >= MAX_CALL_DEPTH:
+        raise Fault("unsupported", f"calls are nested more than {MAX_CALL_DEPTH} deep, which is the simulator's limit")
+    if any(source.options.get(name) for name in ("external_source", "external")):
+        raise Fault("unsupported", f"{source.name!r} is written in C++, which only the real toolchain can build")
+    if not isinstance(source.kind, FunctionType):
+        raise Fault("unsupported", f"{source.name!r} has the function type {source.kind}")
+    unit.calling.append(source)
+    try:
+        yield
+    finally:
+        unit.calling.pop()
+
+
+def call(frame: Frame, node: ast.expr, source: Source, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    source = frame.unit.rewritten.get(source, source)
+    if source.kind in KERNELS + WRAPPERS and not frame.builder.in_kernel:
+        return launch(frame, node, source, parameters.match(source, args, kwargs))[0]
+    return _inline(frame, node, source, parameters.match(source, args, kwargs))[0]
+
+
+def _inline(caller: Frame, node: ast.expr, source: Source, given: dict[str, Any]) -> tuple[Any, Frame]:
+    results = []
+
+    def on_return(frame: Frame, _: ast.stmt, value: Any) -> None:
+        if frame.conditional:
+            raise Fault("unsupported", "a function that is inlined can return only at its end")
+        results.append(value)
+
+    with _entering(caller.unit, source):
+        frame, faults = Frame(caller.unit, source, on_return), len(caller.builder.findings)
+        for name, value in given.items():
+            frame.bind(name, value)
+            parameters.bind_symbols(frame, node, value, parameters.annotation_of(source, name))
+        frame.symbols = {**caller.symbols, **frame.symbols}
+        statements.block(frame, source.node.body)
+    return results[0] if results else Unusable() if len(caller.builder.findings) > faults else None, frame
+
+
+def output_for(tile: TileType) -> TensorType:
+    return TensorType(tile.nominal or tile.dtype, tile.shape, partial=True)
+
+
+def _kernel(unit: Unit, source: Source, given: dict[str, Any]) -> Callee:
+    values = (each.value if isinstance(each, Const) else getattr(each, "type", None) for each in given.values())
+    key = source, tuple(values) if source.jit else ()
+    if key in unit.kernels:
+        return unit.kernels[key]  # type: ignore[no-any-return]
+    callee = Callee(Function(source.name, source.loc, source.kind, [], []))
+    hidden: dict[int, Param] = {}
+    shapes = []
+
+    def leaving(frame: Frame, node: ast.stmt, value: Any, position: int) -> Any:
+        if isinstance(value, Var) and isinstance(value.type, TensorType):
+            found = roots(value, [param.var for param in callee.function.params])
+            if len(found) == 1:
+                return found[0]
+            return Unusable("is one of several tensors, which the kernel picks at run time")
+        if isinstance(value, Var) and isinstance(value.type, TileType):
+            param = Param(Var(output_for(value.type), value.name), frame.loc(node), ParamDirection.Out)
+            frame.call(node, "ir.publish", value, hidden.setdefault(position, param).var)
+            return hidden[position].var
+        return STAYS_INSIDE if isinstance(value, Var) else value
+
+    def on_return(frame: Frame, node: ast.stmt, value: Any) -> None:
+        items = value if isinstance(value, tuple | list) else [value]
+        results = tuple(leaving(frame, node, item, position) for position, item in enumerate(items))
+        shapes.append(results if isinstance(value, tuple | list) else results[0])
+        if shapes[0] != shapes[-1]:
+            raise Fault("unsupported", "every `return` of a kernel must give the same tensors")
+        frame.emit(Return(frame.loc(node), []))
+
+    with _entering(unit, source), unit.builder.block(in_kernel=True, into=callee.function.body):
+        frame, faults = Frame(unit, source, on_return), len(unit.builder.findings)
+        callee.function.params = parameters.declare(frame, given)
+        statements.block(frame, source.node.body)
+    callee.result = shapes[0] if shapes else Unusable() if len(unit.builder.findings) > faults else None
+    callee.hidden, callee.function.attrs = list(hidden.values()), frame.attrs
+    callee.function.params += callee.hidden
+    unit.kernels[key] = callee
+    return callee
+
+
+def _argument(frame: Frame, node: ast.expr, kernel: Function, param: Param, value: Any) -> Expr[Any]:
+    declared, what = param.var.type, f"the parameter {param.var.name!r} of {kernel.name!r} ({param.loc})"
+    given = getattr(value, "type", None)
+    if isinstance(declared, ScalarType) and isinstance(given, ScalarType):
+        return value if given == TASK_ID else frame.call(node, "ir.slot", value, declared.dtype)  # type: ignore[no-any-return]
+    if given is None or parameters.disagreement(declared, given):
+        raise Fault("signature", f"{what} is declared {declared}, but is given {describe(value)}")
+    if any(want is not None and got is None for want, got in zip(declared.shape, given.shape, strict=True)):
+        frame.call(node, "ir.conforms", value, declared.shape, None, what)
+    # A kernel that does not declare a valid shape sees all of its argument.
+    return frame.call(node, "ir.valid", value, None) if given.partial and not declared.partial else value  # type: ignore[no-any-return]
+
+
+def allocation(frame: Frame, loc: Loc, type: TensorType, name: str) -> Allocate:
+    if None in type.shape:
+        raise Fault("unsupported", f"{name!r} has a dynamic shape, so pass a tensor for it")
+    origin = frame.builder.origin(loc, f"{name!r} is allocated for a kernel's result, and not cleared")
+    return Allocate(loc, Var(type), tuple(map(literal, type.shape)), origin)
+
+
+def launch(frame: Frame, node: ast.expr, source: Source, given: dict[str, Any]) -> tuple[Any, Launch]:
+    """Submit a kernel or a group. The runtime allocates the pl.Out parameters that `given` leaves out."""
+    untracked = [value.tensor for value in given.values() if isinstance(value, Untracked)]
+    given = {name: literal(value.tensor if isinstance(value, Untracked) else value) for name, value in given.items()}
+    if source.kind in WRAPPERS:
+        (result, inner), task = as_one_task(frame, lambda: _inline(frame, node, source, given))
+        if "core_num" in inner.attrs:
+            task.blocks, task.sync_start = (
+                literal(inner.attrs["core_num"]),
+                bool(constant(inner.attrs.get("sync_start"))),
+            )
+        task.no_dep += untracked
+        return result, task
+    callee, loc = _kernel(frame.unit, source, given), frame.loc(node)
+    task = Launch(loc, [Part(callee.function, [])], Var(TASK_ID), no_dep=untracked)
+    passed: dict[Any, Any] = {}
+    for param in callee.function.params:
+        name = param.var.name
+        if param in callee.hidden:
+            frame.emit(output := allocation(frame, loc, param.var.type, name))
+            argument = passed[param.var] = output.result
+        elif name in given:
+            argument, passed[param.var] = _argument(frame, node, callee.function, param, given[name]), given[name]
+        elif param.direction is ParamDirection.Out and isinstance(param.var.type, TensorType):
+            task.outputs.append(allocation(frame, loc, param.var.type, name))
+            argument = passed[param.var] = task.outputs[-1].result
+        else:
+            raise Fault("signature", f"the call of {source.name!r} gives nothing for {name!r}")
+        task.parts[0].args.append(argument)
+    frame.emit(task)
+    results = callee.result if isinstance(callee.result, tuple) else (callee.result,)
+    results = tuple(passed.get(each, each) if isinstance(each, Var) else each for each in results)
+    return results if isinstance(callee.result, tuple) else results[0], task
+
+
+def as_one_task(frame: Frame, read: Callable[[], Any]) -> tuple[Any, Launch]:
+    """Read a body whose kernels share a cluster, and make its launches the parts of one task."""
+    faults = len(frame.builder.findings)
+    with frame.builder.block() as body:
+        result = read()
+    found = list(launches(body))
+    if not found and len(frame.builder.findings) > faults:
+        raise Abandoned
+    if not found:
+        raise Fault("syntax", "this launches no kernel")
+    if any(each not in body or (each.blocks and len(found) > 1) for each in found):
+        raise Fault("unsupported", "the kernels of one task must be called side by side, outside any loop or branch")
+    task = found[0]
+    for other in found[1:]:
+        for name in ("parts", "outputs", "deps", "no_dep"):
+            getattr(task, name).extend(getattr(other, name))
+        frame.names.update({name: task.task_id for name, value in frame.names.items() if value is other.task_id})
+    frame.builder.body += [*(stmt for stmt in body if stmt not in found), task]
+    return result, task

@@ -1,0 +1,288 @@
+"""Branches and loops. A name that they rebind, and that is needed later, goes through a merge variable."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from typing import Any
+
+from harness.core.dtypes import DataType
+from harness.ir.enums import ForKind, MemorySpace
+from harness.ir.nodes import Break, Const, Continue, Copy, Expr, For, If, Stmt, Var, While
+from harness.ir.types import INDEX, ScalarType, TensorType, TileType
+from harness.language import expressions, statements
+from harness.language.frame import Frame, Loop, Unusable, keyword
+from harness.language.liveness import assigned
+from harness.ops.operands import Index, Scalar, constant, describe, literal
+from harness.ops.values import Fault
+
+_ABSENT: Any = object()
+
+
+def _agree(a: Any, b: Any) -> bool:
+    """Whether one variable can hold values of both types."""
+    if isinstance(a, ScalarType) and isinstance(b, ScalarType):
+        return a.dtype.is_float() == b.dtype.is_float() and (a.dtype is DataType.TASK_ID) == (
+            b.dtype is DataType.TASK_ID
+        )
+    if isinstance(a, TensorType | TileType) and isinstance(b, TensorType | TileType):
+        fits = len(a.shape) == len(b.shape) and all(None in (m, n) or m == n for m, n in zip(a.shape, b.shape))  # noqa: B905
+        return fits and a.dtype is b.dtype
+    return bool(a == b)
+
+
+def _joined(a: Any, b: Any) -> Any:
+    """The type of that variable: on chip if either is, and an accumulator if either is."""
+    outranks = isinstance(b, TileType) and (isinstance(a, TensorType) or b.space is MemorySpace.Acc != a.space)
+    return b if outranks else a
+
+
+def _copy(frame: Frame, node: ast.stmt, pairs: list[tuple[Var, Expr[Any]]]) -> None:
+    values = []
+    for target, value in pairs:
+        loads = isinstance(target.type, TileType) and isinstance(value.type, TensorType)
+        values.append(frame.call(node, "ir.on_chip", value) if loads else value)
+        target.merges.append(values[-1])
+    if pairs:
+        frame.emit(Copy(frame.loc(node), [target for target, _ in pairs], values))
+
+
+def _condition(frame: Frame, node: ast.expr) -> Any:
+    test = constant(expressions.evaluate(frame, node))
+    if isinstance(test, Expr) and not isinstance(test.type, ScalarType):
+        raise Fault("syntax", f"a condition is a scalar, not {test.type}; choose element by element with pl.sel")
+    return test
+
+
+def branch(frame: Frame, node: ast.If) -> bool:
+    test = _condition(frame, node.test)
+    if not isinstance(test, Expr):
+        with frame.within(yields_to=None):
+            return statements.block(frame, node.body if test else node.orelse)
+    stmt = If(frame.loc(node), test, [], [])
+    arms: list[tuple[list[Stmt], dict[str, Any]]] = []
+    for source, body in ((node.body, stmt.then), (node.orelse, stmt.otherwise)):
+        with frame.within(names=dict(frame.names), yields_to=None, conditional=True), frame.builder.block(into=body):
+            if not statements.block(frame, source):
+                arms.append((body, frame.names))
+    frame.emit(stmt)
+    if len(arms) < 2:
+        frame.names.update(arms[0][1] if arms else {})
+        return not arms
+    copies: tuple[list[Any], list[Any]] = [], []
+    for name in sorted(frame.live.after[node]):
+        values = [names.get(name, _ABSENT) for _, names in arms]
+        if values[0] is not _ABSENT or values[1] is not _ABSENT:
+            frame.names[name] = _merge(name, values, copies)
+    for (body, _), pairs in zip(arms, copies, strict=True):
+        with frame.builder.block(into=body):
+            _copy(frame, node, pairs)
+    return False
+
+
+def _merge(name: str, values: list[Any], copies: tuple[list[Any], list[Any]]) -> Any:
+    present = [value for value in values if value is not _ABSENT]
+    first, last = literal(present[0]), literal(present[-1])
+    if values[0] is values[1] or (len(present) == 1 and not isinstance(first, Const)):
+        return present[0]
+    if isinstance(first, Unusable) or isinstance(last, Unusable):
+        return first if isinstance(first, Unusable) else last
+    if isinstance(first, tuple) and isinstance(last, tuple) and len(first) == len(last):
+        return tuple(_merge(name, list(pair), copies) for pair in zip(first, last, strict=True))
+    if not (isinstance(first, Expr) and isinstance(last, Expr) and _agree(first.type, last.type)):
+        differ = f"is {describe(first)} after one arm of a branch, and {describe(last)} after the other"
+        return first if first == last else Unusable(differ, "dtype")
+    merged = Var(_joined(first.type, last.type), name)
+    for value, pairs in zip(values, copies, strict=True):
+        if value is not _ABSENT:
+            pairs.append((merged, literal(value)))
+    return merged
+
+
+def _go_round(frame: Frame, node: ast.stmt, loop: Loop) -> None:
+    """Hand the carried values on, to the next round or to what follows the loop."""
+    values = {name: frame.names.get(name) for name in loop.carried}
+    if loop.yielded:
+        values.update(zip(loop.declared, loop.yielded[1], strict=True))
+    pairs = []
+    for name, var in loop.carried.items():
+        value = literal(values[name])
+        if isinstance(value, Unusable):
+            if value.reason:
+                raise Fault(value.kind, f"{name!r} {value.reason}")
+        elif not (isinstance(value, Expr) and _agree(var.type, value.type)):
+            raise Fault("dtype", f"{name!r} enters the loop as {var.type}, and goes round as {describe(value)}")
+        elif _joined(var.type, value.type) is not var.type:
+            loop.retyped[name] = value.type
+        else:
+            pairs.append((var, value))
+    for name, escaped in loop.escaping.items():
+        value = frame.names.get(name)
+        if isinstance(value, Expr):
+            loop.escaping[name] = escaped = escaped or Var(value.type, name)
+            pairs.append((escaped, value))
+    _copy(frame, node, pairs)
+
+
+def _loop(
+    frame: Frame,
+    node: ast.For | ast.While,
+    seeds: dict[str, Any],
+    make: Callable[[list[Stmt]], Stmt],
+    enter: Callable[[], None],
+    retyped: dict[str, Any] | None = None,
+) -> None:
+    """`seeds` are the `init_values`; `enter` starts each round. A value that moves on chip makes us read it again."""
+    before, start = dict(frame.names), len(frame.builder.body)
+    yields = [each for each in node.body if seeds and _is_call_of(each, "yield_")]
+    index = assigned([ast.Expr(node.target)]) if isinstance(node, ast.For) else frozenset()
+    changed = assigned([each for each in node.body if each not in yields]) - index
+    carried = {name: before[name] for name in sorted(changed & frame.live.around[node]) if name in before}
+    initial = {name: literal(value) for name, value in {**seeds, **carried}.items()}
+    fixed = {name: initial.pop(name) for name in carried if not isinstance(initial[name], Expr)}
+    if not all(isinstance(value, Expr) for value in initial.values()):
+        raise Fault("syntax", f"`init_values` are scalars, tensors, tiles or arrays, not {describe([*seeds.values()])}")
+    variables = {name: Var((retyped or {}).get(name, value.type), name) for name, value in initial.items()}
+    _copy(frame, node, [(variables[name], value) for name, value in initial.items()])
+    loop = Loop(variables, list(seeds), dict.fromkeys(sorted(changed & frame.live.after[node] - before.keys())))
+    frame.names.update(variables)
+    with frame.within(loop=loop, yields_to=loop, conditional=True), frame.builder.block() as body:
+        enter()
+        if not statements.block(frame, node.body):
+            _go_round(frame, node, loop)
+    if loop.retyped and retyped is None:
+        del frame.builder.body[start:]
+        frame.names.clear()
+        frame.names.update(before)
+        return _loop(frame, node, seeds, make, enter, loop.retyped)
+    if loop.retyped:
+        raise Fault("unsupported", f"{', '.join(loop.retyped)}: this value keeps changing its place around the loop")
+    frame.emit(make(body))
+    for name, value in fixed.items():
+        if not isinstance(value, Unusable) and frame.names.get(name) != value:
+            raise Fault("syntax", f"{name!r} is {describe(value)} at compile time, so a loop cannot change it")
+    frame.names.update({**variables, **{name: var for name, var in loop.escaping.items() if var}})
+    if loop.yielded and loop.yielded[0]:
+        results = tuple(variables[name] for name in seeds)
+        statements.assign(frame, loop.yielded[0], results if len(results) > 1 else results[0])
+    return None
+
+
+def _is_call_of(node: ast.stmt, name: str) -> bool:
+    function = getattr(getattr(node, "value", None), "func", None)
+    return getattr(function, "attr", getattr(function, "id", None)) == name
+
+
+def _seeds(names: ast.expr, init_values: Any) -> dict[str, Any]:
+    items = names.elts if isinstance(names, ast.Tuple | ast.List) else [names]
+    if not isinstance(init_values, list | tuple) or len(items) != len(init_values):
+        raise Fault("syntax", f"`{ast.unparse(names)}` needs a tuple of {len(items)} `init_values`")
+    if not all(isinstance(item, ast.Name) for item in items):
+        raise Fault("syntax", "carried values take plain names: `for i, (a, b) in pl.range(n, init_values=(x, y))`")
+    return {ast.unparse(item): value for item, value in zip(items, init_values, strict=True)}
+
+
+def _counted(
+    frame: Frame, node: ast.For, kind: ForKind, bounds: tuple[Any, ...], init_values: Any, stages: int
+) -> None:
+    first, second, step = bounds
+    limits = (literal(0), first, step) if second is None else bounds
+    target, seeds = node.target, {}
+    if init_values is not None:
+        if not (isinstance(target, ast.Tuple) and len(target.elts) == 2):
+            raise Fault("syntax", "with `init_values`, write `for i, (a, b) in ...`")
+        target, seeds = target.elts[0], _seeds(target.elts[1], init_values)
+    if not isinstance(target, ast.Name):
+        raise Fault("syntax", "a loop has one index; to carry values as well, give it `init_values`")
+    if kind in (ForKind.Parallel, ForKind.Unroll) and _jumps(node.body):
+        raise Fault("syntax", f"pl.{kind.name.lower()} cannot hold `break` or `continue`; use pl.range")
+    index, name = Var(INDEX, target.id), target.id
+    loc = frame.loc(node)
+    _loop(frame, node, seeds, lambda body: For(loc, index, limits, body, kind, stages), lambda: frame.bind(name, index))
+
+
+def _jumps(body: list[ast.stmt]) -> bool:
+    inner = (_jumps([*each.body, *getattr(each, "orelse", [])]) for each in body if isinstance(each, ast.If | ast.With))
+    return any(isinstance(each, ast.Break | ast.Continue) for each in body) or any(inner)
+
+
+def _plain_loop(spelling: str, kind: ForKind) -> None:
+    @keyword(spelling, ast.For)
+    def handler(
+        frame: Frame,
+        node: ast.For,
+        start: Index,
+        stop: Index | None = None,
+        step: Index = 1,  # type: ignore[assignment]
+        *,
+        init_values: Any = None,
+        attrs: Any = None,
+    ) -> None:
+        if kind is ForKind.Unroll and init_values is not None:
+            raise Fault("syntax", "pl.unroll takes no `init_values`; use pl.range")
+        _counted(frame, node, kind, (start, stop, step), init_values, 1)
+
+
+_plain_loop("pl.range", ForKind.Sequential)
+_plain_loop("pl.parallel", ForKind.Parallel)
+_plain_loop("pl.unroll", ForKind.Unroll)
+
+
+@keyword("pl.pipeline", ast.For)
+def pipeline(
+    frame: Frame,
+    node: ast.For,
+    start: Index,
+    stop: Index | None = None,
+    step: Index = 1,  # type: ignore[assignment]
+    *,
+    stage: int,
+    init_values: Any = None,
+    attrs: Any = None,
+) -> None:
+    if stage < 1:
+        raise Fault("syntax", f"pl.pipeline needs a `stage` of 1 or more, not {stage}")
+    _counted(frame, node, ForKind.Pipeline, (start, stop, step), init_values, stage)
+
+
+def _leave_unless(frame: Frame, node: ast.expr | ast.stmt, test: Any) -> None:
+    frame.emit(If(frame.loc(node), literal(test), [], [Break(frame.loc(node))]))
+
+
+def while_statement(frame: Frame, node: ast.While) -> None:
+    def enter() -> None:
+        _leave_unless(frame, node, _condition(frame, node.test))
+
+    _loop(frame, node, {}, lambda body: While(frame.loc(node), body), enter)
+
+
+@keyword("pl.while_", ast.For)
+def while_(frame: Frame, node: ast.For, *, init_values: Any) -> None:
+    if not _is_call_of(node.body[0], "cond"):
+        raise Fault("syntax", "the body of pl.while_ must start with pl.cond(...)")
+    _loop(frame, node, _seeds(node.target, init_values), lambda body: While(frame.loc(node), body), lambda: None)
+
+
+@keyword("pl.cond", ast.Call)
+def cond(frame: Frame, node: ast.Call, condition: Scalar) -> None:
+    if frame.yields_to is None:
+        raise Fault("syntax", "pl.cond belongs at the start of the body of pl.while_")
+    _leave_unless(frame, node, condition)
+
+
+@keyword("pl.yield_", ast.Call)
+def yield_(frame: Frame, node: ast.Call, *values: Any) -> Any:
+    """In a branch it only names values. At the level of a loop with `init_values` it also carries them."""
+    loop = frame.yields_to
+    if loop and loop.declared:
+        if len(values) != len(loop.declared):
+            raise Fault("syntax", f"the loop carries {len(loop.declared)} value(s), and this yields {len(values)}")
+        loop.yielded = None, values
+    return values[0] if len(values) == 1 else values
+
+
+def jump(frame: Frame, node: ast.Break | ast.Continue) -> None:
+    if frame.loop is None:
+        raise Fault("syntax", "`break` and `continue` cannot leave the body of pl.at, pl.spmd or pl.split_aiv")
+    _go_round(frame, node, frame.loop)
+    frame.emit((Break if isinstance(node, ast.Break) else Continue)(frame.loc(node)))

@@ -1,0 +1,223 @@
+"""Rewrites the dialect of February 2026 to today's. Nothing after this module knows that there was one."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import inspect
+from collections import ChainMap
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from harness.ir.enums import FunctionType, MemorySpace, ParamDirection
+from harness.language.annotations import Annotation
+from harness.language.parameters import annotation_of
+from harness.language.source import Source
+from harness.ops.registry import SPELLINGS
+from harness.ops.values import Fault
+
+_SPACES = {"UB": "Vec", "L1": "Mat", "L0A": "Left", "L0B": "Right", "L0C": "Acc"}
+_NUMBERED = dict(enumerate(_SPACES.values(), 1))
+_RENAMED = {"l0c_store": "store", "adds": "add", "subs": "sub", "muls": "mul", "divs": "div"}
+_MEMORY_ARGUMENT = {"load": 3, "move": 1, "create_tile": 2}
+
+# For `pl.MemorySpace.UB` outside a kernel's body, where Python evaluates it.
+for _old, _new in _SPACES.items():
+    setattr(MemorySpace, _old, MemorySpace[_new])
+
+
+def _path(node: ast.expr) -> list[str]:
+    if isinstance(node, ast.Attribute):
+        return [*_path(node.value), node.attr]
+    return [node.id if isinstance(node, ast.Name) else "?"]
+
+
+def _dotted(like: ast.AST, *path: str) -> ast.expr:
+    return _placed(ast.parse(".".join(path), mode="eval").body, like)
+
+
+def _placed(node: Any, like: ast.AST) -> Any:
+    for each in ast.walk(node):
+        ast.copy_location(each, like)
+    return node
+
+
+class _Spellings(ast.NodeTransformer):
+    """`pl` is the name under which the function knows the language."""
+
+    def __init__(self, pl: frozenset[str], local: set[str]) -> None:
+        self.pl, self.local, self.changed = pl, local, False
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        self.changed |= node.attr in _SPACES and _path(node)[0] in self.pl
+        self.generic_visit(node)
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        pl, *old = _path(node.func)
+        if pl not in self.pl or not old:
+            return node
+        before = ast.dump(node)
+        *space, name = ["tile" if part == "block" else part for part in old if part != "op"]
+        if name in _RENAMED and (not space or name == "l0c_store"):
+            name = _RENAMED[name]
+        if name == "view" and (space != ["tensor"] or self._has_offset(node, old)):
+            name = "slice"
+        if ".".join([*(space or ["pl"]), name]) in SPELLINGS:
+            node.func = _dotted(node.func, pl, *space, name)
+        result = self._arguments(node, pl, name)
+        self.changed |= ast.dump(result) != before
+        return result
+
+    @staticmethod
+    def _has_offset(node: ast.Call, old: list[str]) -> bool:
+        """Today's `tensor.view` has a valid shape where the old one had an offset, which may hold zeros or names."""
+        third = node.args[2] if len(node.args) > 2 else None
+        zero = any(getattr(each, "value", None) == 0 for each in getattr(third, "elts", ()))
+        return "op" in old or zero or any(each.arg == "offset" for each in node.keywords)
+
+    def _arguments(self, node: ast.Call, pl: str, name: str) -> ast.expr:
+        args, first = node.args, {"load": 1, "store": 1}.get(name)
+        numbers = args[1:5]
+        if first and len(numbers) == 4 and not any(isinstance(each, ast.List | ast.Tuple) for each in numbers):
+            if name == "store" or not self._may_be_todays_load(args):
+                pairs = [ast.copy_location(ast.List(pair, ast.Load()), node) for pair in (numbers[:2], numbers[2:])]
+                args[1:5] = pairs
+        if name == "store" and len(args) == 4 and getattr(args[2], "id", None) not in self.local:
+            del args[2]
+        position = _MEMORY_ARGUMENT.get(name, len(args))
+        if position < len(args) and type(getattr(args[position], "value", None)) is int:
+            node.keywords.append(ast.keyword("target_memory", args.pop(position)))
+        transposed = False
+        for keyword in list(node.keywords):
+            value = getattr(keyword.value, "value", None)
+            if keyword.arg in ("target_memory", "target_space") and type(value) is int and value in _NUMBERED:
+                keyword.arg, keyword.value = "target_memory", _dotted(node, pl, "MemorySpace", _NUMBERED[value])
+            elif keyword.arg == "transpose" and name in ("move", "load") and isinstance(value, bool):
+                node.keywords.remove(keyword)
+                transposed = value
+        if not transposed:
+            return node
+        view = _dotted(node, pl, "tile", "transpose_view")
+        if name == "load":
+            return ast.copy_location(ast.Call(view, [node], []), node)
+        args[0] = ast.copy_location(ast.Call(view, [args[0]], []), node)
+        return node
+
+    @staticmethod
+    def _may_be_todays_load(args: list[ast.expr]) -> bool:
+        return isinstance(args[4], ast.Attribute)
+
+
+@lru_cache(maxsize=512)
+def _respelt(node: ast.FunctionDef, pl: frozenset[str]) -> ast.FunctionDef | None:
+    """The function with today's names and arguments, or None if it has those already."""
+    local = {arg.arg for arg in node.args.args} | {
+        each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)
+    }
+    rewriter, rewritten = _Spellings(pl, local), copy.deepcopy(node)
+    rewritten.body = [rewriter.visit(stmt) for stmt in rewritten.body]
+    return rewritten if rewriter.changed else None
+
+
+def _language_names(source: Source) -> frozenset[str]:
+    outer, used = source.outer_names(), source.function.__code__
+    names = (name for name in (*used.co_names, *used.co_freevars) if name in outer)
+    return frozenset(name for name in names if getattr(outer[name], "__name__", None) == "pypto.language")
+
+
+def _annotations(source: Source) -> dict[str, Any]:
+    try:
+        return {name: annotation_of(source, name) for name in source.signature.parameters}
+    except Fault:  # The front end reports it.
+        return dict.fromkeys(source.signature.parameters)
+
+
+def _callee(entry: Source, node: ast.AST) -> Source | None:
+    call = getattr(node, "value", None) if isinstance(node, ast.Assign | ast.AnnAssign) else None
+    if isinstance(call, ast.Call) and _path(call.func)[0] == "self" and entry.program:
+        return entry.program.functions.get(_path(call.func)[-1])
+    return None
+
+
+def _omits_outputs(entry: Source) -> bool:
+    callees = ((node, _callee(entry, node)) for node in ast.walk(entry.node))
+    return any(
+        callee and len(node.value.args) + len(node.value.keywords) < len(callee.signature.parameters)  # type: ignore[attr-defined]
+        for node, callee in callees
+    )
+
+
+def rewrite(entry: Source) -> dict[Source, Source]:
+    """For each function of the entry's program that is in the old dialect, the same in today's."""
+    sources = list(entry.program.functions.values()) if entry.program else [entry]
+    nodes = {source: _respelt(source.node, _language_names(source)) for source in sources}
+    directed = any(
+        getattr(annotation, "direction", ParamDirection.In) is not ParamDirection.In
+        for source in sources
+        for annotation in _annotations(source).values()
+    )
+    old = not directed and not entry.jit and (any(nodes.values()) or _omits_outputs(entry))
+    rewritten = {}
+    for source, node in nodes.items():
+        if node or old:
+            rewritten[source] = clone = copy.copy(source)
+            clone.node = _Unannotated().visit(copy.deepcopy(node or source.node)) if old else node
+    if old and entry.kind is not FunctionType.InCore:
+        _pass_outputs(rewritten[entry])
+    return rewritten
+
+
+class _Unannotated(ast.NodeTransformer):
+    """The annotation of an assignment had no effect."""
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.stmt:
+        return ast.copy_location(ast.Assign([node.target], node.value), node) if node.value else node
+
+
+def _pass_outputs(entry: Source) -> None:
+    """The targets of a call stood for the outputs that it left out, and what the entry returned took further slots."""
+    node, annotations, language = entry.node, _annotations(entry), {}
+    returns = [each.value for each in ast.walk(node) if isinstance(each, ast.Return) and each.value]
+    returned = [name for value in returns[-1:] for name in map(ast.unparse, getattr(value, "elts", [value]))]
+    outputs: dict[str, Any] = {}
+    for stmt in list(ast.walk(node)):
+        callee = _callee(entry, stmt)
+        if callee is None or not isinstance(stmt, ast.Assign) or not isinstance(stmt.value, ast.Call):
+            continue
+        call, target = stmt.value, stmt.targets[0]
+        passed = list(map(ast.unparse, call.args))
+        targets = [name for name in map(ast.unparse, getattr(target, "elts", [target])) if name not in passed]
+        for name, declared in zip(targets, list(_annotations(callee).values())[len(passed) :], strict=False):
+            if not isinstance(declared, Annotation):
+                break
+            if name in returned and name not in annotations:
+                outputs.setdefault(name, replace(declared, direction=ParamDirection.Out))
+            if name in annotations or name in outputs:
+                call.args.append(_dotted(call, name))
+            else:
+                key = f"__output{len(language)}"
+                language[key] = declared
+                create = ast.parse(f"__create({key}.shape, {key}.dtype)", mode="eval").body
+                call.args.append(_placed(create, call))
+    added = [name for name in returned if name in outputs]
+    node.args.args += [_placed(ast.arg(name), returns[-1]) for name in added]
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    slots = {name: _staged(entry, name, annotation) for name, annotation in annotations.items()}
+    slots.update({name: outputs[name] for name in added})
+    entry.signature = inspect.Signature([inspect.Parameter(name, kind, annotation=a) for name, a in slots.items()])
+    outer = ChainMap({**language, "__create": SPELLINGS["pl.create_tensor"]}, entry.outer_names())  # type: ignore[arg-type]
+    entry.outer_names = lambda: outer  # type: ignore[method-assign]
+
+
+def _staged(entry: Source, name: str, annotation: Any) -> Any:
+    """Every parameter was copied to the card. One that the entry only reads scalars from was not held to its dtype."""
+    if not isinstance(annotation, Annotation) or annotation.kind != "Tensor":
+        return annotation
+    mentions = sum(getattr(node, "id", None) == name for node in ast.walk(entry.node))
+    calls = (node for node in ast.walk(entry.node) if isinstance(node, ast.Call) and _path(node.func)[-1] == "read")
+    if mentions == sum(bool(call.args) and getattr(call.args[0], "id", None) == name for call in calls):
+        return replace(annotation, dtype=None)
+    return replace(annotation, direction=ParamDirection.InOut)

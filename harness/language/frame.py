@@ -1,0 +1,124 @@
+"""The state of the front end while it reads one function, and the table of the language's own constructs."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from harness.core.finding import Kind
+from harness.ir.nodes import Expr, Loc, Stmt, Var
+from harness.language.liveness import liveness
+from harness.language.source import Source
+from harness.ops.builder import Builder
+from harness.ops.operands import literal
+from harness.ops.values import Fault
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """The value of a name that must not be used. With no reason, the fault has been reported already."""
+
+    reason: str = ""
+    kind: Kind = "unsupported"
+
+
+class Abandoned(Exception):
+    """A statement depends on one that was wrong, so it is dropped without a second finding."""
+
+
+@dataclass
+class Unit:
+    """One compile."""
+
+    builder: Builder
+    rewritten: dict[Source, Source] = field(default_factory=dict)
+    kernels: dict[Any, Any] = field(default_factory=dict)
+    calling: list[Source] = field(default_factory=list)
+    manual: bool = False
+
+
+@dataclass
+class Loop:
+    carried: dict[str, Var]
+    declared: list[str]  # The names that `init_values` seeds.
+    escaping: dict[str, Var | None]  # Names that the body is the first to bind, and that are used after it.
+    yielded: tuple[ast.expr | None, tuple[Any, ...]] | None = None
+    retyped: dict[str, Any] = field(default_factory=dict)
+
+
+class Frame:
+    def __init__(self, unit: Unit, source: Source, on_return: Callable[[Frame, ast.stmt, Any], None]) -> None:
+        self.unit, self.source, self.builder = unit, source, unit.builder
+        self.on_return: Callable[[Frame, ast.stmt, Any], None] | None = on_return
+        self.outer = source.outer_names()
+        self.live = liveness(source.node)
+        self.names: dict[str, Any] = {}
+        self.symbols: dict[str, Expr[Any]] = {}
+        self.attrs: dict[str, Any] = dict(source.options.get("attrs") or {})
+        self.loop: Loop | None = None
+        self.yields_to: Loop | None = None
+        self.conditional = False  # Inside a branch or a loop that only the run decides.
+
+    @contextmanager
+    def within(self, **changes: Any) -> Iterator[None]:
+        before = {name: getattr(self, name) for name in changes}
+        vars(self).update(changes)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+    def loc(self, node: ast.expr | ast.stmt | ast.arg) -> Loc:
+        return Loc(self.source.file, node.lineno)
+
+    def emit(self, stmt: Stmt) -> None:
+        self.builder.body.append(stmt)
+
+    def call(self, node: ast.expr | ast.stmt | ast.arg, spelling: str, /, *args: Any, **kwargs: Any) -> Any:
+        return self.builder.call(self.loc(node), spelling, *args, **kwargs)
+
+    def bind(self, name: str, value: Any) -> None:
+        if isinstance(value, Var) and not value.name:
+            value.name = name
+        self.names[name] = value if value is None else literal(value)
+
+    def report(self, node: ast.stmt | ast.arg, fault: Fault) -> None:
+        finding = Loc(self.source.file, fault.line or node.lineno).finding(fault.kind, fault.message)
+        if finding not in self.builder.findings:
+            self.builder.findings.append(finding)
+
+
+@dataclass(eq=False)
+class Keyword:
+    """A construct such as `pl.range` or `pl.at`, with a handler for each form that it is written in."""
+
+    name: str
+    forms: dict[type[ast.AST], tuple[Callable[..., Any], inspect.Signature]] = field(default_factory=dict)
+
+    def __call__(self, *args: object, **kwargs: object) -> None:
+        raise TypeError(f"{self.name} has a meaning only in the body of a kernel")
+
+
+KEYWORDS: dict[str, Keyword] = {}
+
+
+def keyword(spellings: str, *forms: type[ast.AST]) -> Callable[[Handler], Handler]:
+    """Define a construct that is written as a call, or as the head of a `for` or a `with`.
+
+    Its handler takes the frame, that node, and then the construct's parameters, annotated as those of an op are.
+    """
+
+    def define(handler: Handler) -> Handler:
+        signature = inspect.Signature(list(inspect.signature(handler).parameters.values())[2:])
+        for spelling in spellings.split():
+            name = spelling if spelling.startswith("pl.") else f"pl.{spelling}"
+            KEYWORDS.setdefault(spelling, Keyword(name)).forms.update(dict.fromkeys(forms, (handler, signature)))
+        return handler
+
+    return define

@@ -1,0 +1,67 @@
+"""The names of `pypto.language`, other than `jit`, which needs an engine to run on."""
+
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import harness.language.entry
+import harness.ops  # noqa: F401
+from harness.core.dtypes import DataType
+from harness.core.names import did_you_mean
+from harness.ir import enums
+from harness.language import annotations, source
+from harness.language.annotations import Annotation, Directed, Placement, Split, Symbol
+from harness.language.frame import KEYWORDS
+from harness.language.missing import Missing
+from harness.ops.registry import SPELLINGS
+
+
+def unknown(prefix: str, name: str, known: Mapping[str, Any]) -> Missing:
+    if name.startswith("_") or name == "pytestmark":
+        raise AttributeError(name)
+    return Missing(f"{prefix}.{name}", did_you_mean(name, known))
+
+
+class Family(SimpleNamespace):
+    """`pl.tile`, `pl.tensor` and so on."""
+
+    def __getattr__(self, name: str) -> Missing:
+        return unknown(vars(self).get("_name", "pl"), name, vars(self))
+
+
+def _spelt(family: str) -> dict[str, Any]:
+    table = {**SPELLINGS, **KEYWORDS}
+    return {name.split(".")[1]: meaning for name, meaning in table.items() if name.startswith(f"{family}.")}
+
+
+def names() -> dict[str, Any]:
+    families = {
+        each: Family(_name=f"pl.{each}", **_spelt(each)) for each in ("tile", "tensor", "system", "array", "prefetch")
+    }
+    families["tile"].MaskPattern = enums.MaskPattern
+    return {
+        **_spelt("pl"),
+        **families,
+        **{name: kind for name, kind in vars(enums).items() if getattr(kind, "__members__", None)},
+        **DataType.__members__,
+        **enums.TensorLayout.__members__,
+        **{kind: Annotation(kind) for kind in ("Tensor", "Tile", "Scalar", "Array", "Tuple")},
+        **{kind: Annotation(kind) for kind in ("AsyncEvent", "AsyncSession", "PrefetchAsyncContext", "Ptr")},
+        **{name: getattr(source, name) for name in ("function", "inline", "program", "parse", "loads")},
+        **{name: getattr(annotations, name) for name in ("TensorView", "TileView", "RUNTIME", "cross_core_slot")},
+        "parse_program": source.parse,
+        "loads_program": source.loads,
+        "InlineFunction": source.Source,
+        "DataType": DataType,
+        "Mem": enums.MemorySpace,
+        "Out": Directed(enums.ParamDirection.Out),
+        "InOut": Directed(enums.ParamDirection.InOut),
+        "TaskId": Annotation("Scalar", dtype=DataType.TASK_ID),
+        "IntLike": int,
+        "MemRef": Placement,
+        "dynamic": Symbol,
+        "DynVar": Symbol,
+        "split": Split,
+        "optimizations": Family(_name="pl.optimizations", split=Split, cross_core_slot=annotations.cross_core_slot),
+        "AUTO": -1,
+    }

@@ -1,0 +1,118 @@
+"""The parameters of a kernel or an entry: their types, from annotations and from what is passed."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from typing import Any
+
+from harness.core.dtypes import DataType
+from harness.ir.enums import ParamDirection
+from harness.ir.nodes import Const, Param, Var
+from harness.ir.types import ScalarType, TensorType, Type
+from harness.language.annotations import Annotation, Symbol, as_annotation
+from harness.language.frame import Abandoned, Frame
+from harness.language.missing import Missing
+from harness.language.source import Source
+from harness.ops.values import NUMPY, Fault
+
+
+def annotation_of(source: Source, name: str) -> Any:
+    annotation = source.signature.parameters[name].annotation
+    if isinstance(annotation, str):
+        try:
+            annotation = eval(annotation, {}, source.outer_names())
+        except Exception as error:
+            raise Fault("syntax", f"the annotation of {name!r} raises {type(error).__name__}: {error}") from None
+    return None if annotation in (inspect.Parameter.empty, int, float, bool) else as_annotation(annotation)
+
+
+def _type(name: str, annotation: Any, given: Type | None) -> Type:
+    """What the annotation leaves open is taken from the argument."""
+    if isinstance(annotation, Missing):
+        raise Fault("unsupported", str(annotation))
+    if annotation is None and given:
+        return given
+    if not isinstance(annotation, Annotation) or annotation.kind not in ("Tensor", "Scalar"):
+        raise Fault("syntax", f"the parameter {name!r} must be annotated as a pl.Tensor or a pl.Scalar")
+    dtype = annotation.dtype or (given and given.dtype)
+    if not isinstance(dtype, DataType):
+        raise Fault("syntax", f"the annotation of {name!r} needs a dtype such as pl.FP32, not {dtype!r}")
+    if dtype not in NUMPY and dtype is not DataType.TASK_ID:
+        raise Fault("unsupported", f"{dtype} is not simulated")
+    if annotation.kind == "Scalar":
+        return ScalarType(dtype)
+    if annotation.shape is None and isinstance(given, TensorType):
+        return TensorType(dtype, given.shape, given.layout, given.partial)
+    shape = annotation.shape
+    if not (isinstance(shape, list | tuple) and shape and all(isinstance(n, int | Symbol) for n in shape)):
+        raise Fault("syntax", f"the annotation of {name!r} needs a shape of integers and pl.dynamic, not {shape!r}")
+    extents = tuple(None if isinstance(extent, Symbol) else extent for extent in shape)
+    return TensorType(dtype, extents, annotation.layout, bool(annotation.view.valid_shape))
+
+
+def declare(frame: Frame, given: dict[str, Any]) -> list[Param]:
+    """Bind the function's parameters. `given` has the IR value of each argument that there is."""
+    nodes = {node.arg: node for node in ast.walk(frame.source.node.args) if isinstance(node, ast.arg)}
+    params: list[tuple[Param, Any]] = []
+    for name in frame.source.signature.parameters:
+        node, argument = nodes[name], given.get(name)
+        try:
+            annotation = annotation_of(frame.source, name)
+            var = Var(_type(name, annotation, getattr(argument, "type", None)), name)
+        except Fault as fault:
+            frame.report(node, fault)
+            continue
+        shape = getattr(annotation, "shape", None) or ()
+        symbols = tuple(extent.name if isinstance(extent, Symbol) else None for extent in shape)
+        params.append(
+            (Param(var, frame.loc(node), getattr(annotation, "direction", ParamDirection.In), symbols), annotation)
+        )
+        specialised = frame.source.jit and isinstance(argument, Const) and isinstance(var.type, ScalarType)
+        frame.bind(name, frame.call(node, "ir.convert", argument, var.type.dtype) if specialised else var)
+        bind_symbols(frame, node, var, annotation)
+    if len(params) < len(frame.source.signature.parameters):
+        raise Abandoned
+    for param, annotation in params:
+        if annotation and isinstance(param.var.type, TensorType):
+            _apply_view(frame, nodes[param.var.name], param.var, annotation)
+    return [param for param, _ in params]
+
+
+def bind_symbols(frame: Frame, node: ast.arg | ast.expr, tensor: Any, annotation: Any) -> None:
+    if isinstance(getattr(tensor, "type", None), TensorType) and isinstance(annotation, Annotation):
+        for axis, extent in enumerate(annotation.shape or ()):
+            if isinstance(extent, Symbol) and extent.name and extent.name not in frame.symbols:
+                frame.symbols[extent.name] = frame.call(node, "pl.dim", tensor, axis)
+
+
+def _apply_view(frame: Frame, node: ast.arg, var: Var, annotation: Annotation) -> None:
+    view = annotation.view
+    if view.stride:
+        strides = tuple(each if isinstance(each, int) else None for each in view.stride)
+        frame.call(node, "ir.conforms", var, var.type.shape, strides, f"the parameter {var.name!r}")
+    valid = [
+        frame.symbols.get(each.name or "", frame.names.get(each.name or "")) if isinstance(each, Symbol) else each
+        for each in view.valid_shape
+    ]
+    if valid and None not in valid:  # Otherwise it comes with the argument.
+        frame.bind(var.name, frame.call(node, "ir.valid", var, valid))
+
+
+def match(source: Source, args: list[Any], kwargs: dict[str, Any], *, partial: bool = False) -> dict[str, Any]:
+    try:
+        bound = (source.signature.bind_partial if partial else source.signature.bind)(*args, **kwargs)
+    except TypeError as error:
+        raise Fault("signature", f"{source.name}({', '.join(source.signature.parameters)}): {error}") from None
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+def disagreement(declared: Type, given: Type) -> bool:
+    """Whether a tensor of type `given` certainly cannot be passed as `declared`."""
+    if not (isinstance(declared, TensorType) and isinstance(given, TensorType)):
+        return True
+    extents = zip(declared.shape, given.shape, strict=False)
+    if len(declared.shape) != len(given.shape) or any(None not in pair and pair[0] != pair[1] for pair in extents):
+        return True
+    return NUMPY[declared.dtype] != NUMPY[given.dtype]

@@ -1,0 +1,114 @@
+"""Subscripts: `a[i, j]` is a read, ranges are a slice, and assigning to one is an assemble."""
+
+from __future__ import annotations
+
+import ast
+from collections import Counter
+from typing import Any, NamedTuple
+
+from harness.ir.nodes import Const, Expr, Var
+from harness.ir.types import ArrayType, ScalarType, TileType
+from harness.language import expressions
+from harness.language.frame import Frame
+from harness.ops.operands import constant, describe, literal
+from harness.ops.values import Fault
+
+
+def _linear(value: Any) -> dict[Any, int]:
+    """An integer as a sum of multiples of terms, so that `k + 64 - k` is seen to be 64. The term None is 1."""
+    if isinstance(value, Const):
+        return {None: value.value}
+    source = value.source if isinstance(value, Var) else None
+    if source is None or source.plan.machine or source.plan.reads:
+        return {value: 1}
+    name, operands = source.op.name, [each for each in source.args.values() if isinstance(each, Expr)]
+    if not all(isinstance(each.type, ScalarType) and each.type.dtype.is_int() for each in (value, *operands)):
+        return {value: 1}
+    forms, total = [_linear(each) for each in operands], Counter[Any]()
+    if name in ("plus", "minus"):
+        total.update(forms[0])
+        (total.update if name == "plus" else total.subtract)(forms[1])
+    elif name == "times":
+        for a, m in forms[0].items():
+            for b, n in forms[1].items():
+                total[b if a is None else a if b is None else ("times", frozenset((a, b)))] += m * n
+    else:
+        total[(name, *(frozenset(form.items()) for form in forms))] = 1
+    return {term: factor for term, factor in total.items() if factor}
+
+
+def _distance(frame: Frame, node: ast.expr, start: Any, stop: Any) -> Any:
+    distance = frame.call(node, "ir.minus", stop, start)
+    form = _linear(distance)
+    return form.get(None, 0) if set(form) <= {None} else distance
+
+
+class Window(NamedTuple):
+    offsets: list[Any]
+    extents: list[Any]
+    dropped: list[int]
+
+
+def _window(frame: Frame, node: ast.Subscript, base: Expr[Any]) -> Window:
+    if isinstance(base.type, ScalarType):
+        raise Fault("syntax", f"{base.type} cannot be subscripted")
+    rank = len(base.type.shape)
+    items = list(node.slice.elts) if isinstance(node.slice, ast.Tuple) else [node.slice]
+    rest = next((i for i, item in enumerate(items) if getattr(item, "value", None) is ...), len(items))
+    del items[rest : rest + 1]
+    if len(items) > rank:
+        raise Fault("syntax", f"{base.type} has {rank} axes, not {len(items)}")
+    items[rest:rest] = [ast.Slice()] * (rank - len(items))
+    window = Window([], [], [])
+    for axis, item in enumerate(items):
+        if not isinstance(item, ast.Slice):
+            start, extent = expressions.evaluate(frame, item), 1
+            window.dropped.append(axis)
+        elif item.step:
+            raise Fault("syntax", "a range in a subscript takes no step")
+        else:
+            start = expressions.evaluate(frame, item.lower) if item.lower else 0
+            stop = expressions.evaluate(frame, item.upper) if item.upper else frame.call(node, "pl.dim", base, axis)
+            extent = _distance(frame, node, start, stop)
+        window.offsets.append(start)
+        window.extents.append(extent)
+    return window
+
+
+def load(frame: Frame, node: ast.Subscript, base: Expr[Any]) -> Any:
+    if isinstance(base.type, ArrayType):
+        return frame.call(node, "array.get_element", base, expressions.evaluate(frame, node.slice))
+    offsets, extents, dropped = _window(frame, node, base)
+    if len(dropped) == len(offsets):
+        return frame.call(node, "pl.read", base, offsets)
+    valid = None
+    if isinstance(base.type, TileType) and any(isinstance(extent, Expr) for extent in extents):
+        # On chip, a range that ends at run time narrows the valid region of the rest of the tile.
+        valid, starts = extents, [0 if isinstance(constant(each), Expr) else constant(each) for each in offsets]
+        rests = [limit - start for limit, start in zip(base.type.shape, starts, strict=True)]
+        extents = [rest if isinstance(extent, Expr) else extent for extent, rest in zip(valid, rests, strict=True)]
+    return frame.call(node, "pl.slice", base, extents, offsets, valid, dropped)
+
+
+def store(frame: Frame, node: ast.Subscript, value: Any) -> None:
+    base = expressions.evaluate(frame, node.value)
+    if not isinstance(base, Expr) or not isinstance(node.value, ast.Name):
+        raise Fault("syntax", "only a named tensor, tile or array can be assigned to through a subscript")
+    if isinstance(base.type, ArrayType):
+        updated = frame.call(node, "array.update_element", base, expressions.evaluate(frame, node.slice), value)
+        return frame.bind(node.value.id, updated)
+    offsets, extents, dropped = _window(frame, node, base)
+    if len(dropped) == len(offsets):
+        return frame.bind(node.value.id, frame.call(node, "pl.write", base, offsets, value))
+    if not isinstance(value, Expr) or not hasattr(literal(value).type, "shape"):
+        raise Fault("syntax", f"a range takes a tensor or a tile, not {describe(value)}; make one with pl.full")
+    shape = list(value.type.shape)
+    if [n for n in shape if n != 1] != [n for n in extents if n != 1]:
+        frame.call(node, "ir.fills", value, extents)
+    if len(shape) == len(offsets) - len(dropped) and dropped != list(range(len(dropped))):
+        for axis in dropped:
+            shape.insert(axis, 1)
+        value = frame.call(node, "pl.reshape", value, shape)
+    if isinstance(value.type, TileType) and not value.type.tensor_level and not isinstance(base.type, TileType):
+        return frame.bind(node.value.id, frame.call(node, "pl.store", value, offsets, base))
+    return frame.bind(node.value.id, frame.call(node, "pl.assemble", base, value, offsets))

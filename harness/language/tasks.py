@@ -1,0 +1,247 @@
+"""The constructs that make tasks and order them: `pl.at`, `pl.spmd`, `pl.submit`, clusters and scopes."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from harness.core.dtypes import DataType
+from harness.ir.enums import FunctionType, Level, Role, ScopeMode, SplitMode
+from harness.ir.nodes import Expr, Function, Launch, Param, Part, Scope, Var
+from harness.ir.types import TASK_ID, TensorType, TileType
+from harness.ir.walk import definitions, free_variables, roots, walk
+from harness.language import calls, expressions, parameters, statements
+from harness.language.annotations import Split
+from harness.language.frame import KEYWORDS, Abandoned, Frame, Unusable, keyword
+from harness.language.source import Source
+from harness.ops.operands import Index, Tensor, describe, literal
+from harness.ops.values import Fault
+
+
+def _in_orchestrator(frame: Frame, what: str) -> None:
+    if frame.builder.in_kernel:
+        raise Fault("syntax", f"{what} belongs in an orchestrator, and this is inside a kernel")
+
+
+def _task_ids(deps: Any) -> list[Expr[Any]]:
+    if isinstance(deps, list | tuple):
+        return [each for dep in deps for each in _task_ids(dep)]
+    if deps is not None and not (isinstance(deps, Expr) and deps.type.dtype is DataType.TASK_ID):
+        raise Fault("syntax", f"`deps` lists task ids or arrays of them, not {describe(deps)}")
+    return [] if deps is None else [deps]
+
+
+def _hints(optimizations: Any) -> dict[str, Any]:
+    if not isinstance(optimizations or [], list | tuple) or not all(isinstance(o, Split) for o in optimizations or ()):
+        raise Fault("syntax", "`optimizations` is a list of pl.split(...) and pl.cross_core_slot(...)")
+    modes = [each.mode for each in optimizations or () if each.mode != SplitMode.NONE]
+    slots = [each.slot_num for each in optimizations or () if each.slot_num]
+    return {**({"split": modes[0]} if modes else {}), **({"slot_num": slots[0]} if slots else {})}
+
+
+def outline(frame: Frame, node: ast.stmt, name: str, attrs: dict[str, Any], read: Callable[[], Any]) -> Launch:
+    """Make a kernel of what `read` reads, and launch it. A value that is needed afterwards is stored for that."""
+    before, loc = dict(frame.names), frame.loc(node)
+    outputs = []
+    with frame.builder.block(in_kernel=True) as body:
+        with frame.within(loop=None, yields_to=None, on_return=None):
+            read()
+        inside, outside = {var for stmt in walk(body) for var in definitions(stmt)}, free_variables(body)
+
+        def leaving(name: str, value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(leaving(name, each) for each in value)
+            if not isinstance(value, Var) or value not in inside:
+                return value
+            if isinstance(value.type, TileType):
+                outputs.append(calls.allocation(frame, loc, calls.output_for(value.type), name))
+                outputs[-1].result.name = name
+                return frame.call(node, "ir.publish", value, outputs[-1].result)
+            if not isinstance(value.type, TensorType):
+                return calls.STAYS_INSIDE
+            found = roots(value, outside, through_views=False)
+            return found[0] if len(found) == 1 and found[0] in outside else Unusable("is a view made inside a kernel")
+
+        changed = {name: value for name, value in frame.names.items() if value is not before.get(name)}
+        needed = frame.live.after[node] | set(frame.loop.carried if frame.loop else ())
+        frame.names.update({name: leaving(name, value) for name, value in changed.items() if name in needed})
+        for stale in changed.keys() - needed:
+            del frame.names[stale]
+    captured = free_variables(body)
+    kernel = Function(name, loc, FunctionType.InCore, [Param(var, loc) for var in captured], body, attrs)
+    task = Launch(loc, [Part(kernel, list(captured))], Var(TASK_ID))
+    frame.builder.body += [*outputs, task]
+    return task
+
+
+def _name(frame: Frame, node: ast.stmt, hint: str) -> str:
+    return hint or f"{frame.source.name}:{node.lineno}"
+
+
+def _bind_task(frame: Frame, node: ast.With, task: Launch) -> None:
+    if target := node.items[0].optional_vars:
+        statements.assign(frame, target, task.task_id)
+
+
+def _guard(frame: Frame, task: Launch, predicate: ast.expr | None) -> None:
+    if predicate is None or getattr(predicate, "value", ...) is None:
+        return
+    if not (isinstance(predicate, ast.Compare) and len(predicate.ops) == 1):
+        raise Fault("syntax", "a `predicate` is one comparison: `tensor[indices] > 0`")
+    with frame.builder.block(in_kernel=True, into=task.guard):
+        task.predicate = literal(expressions.evaluate(frame, predicate))
+
+
+@keyword("pl.at", ast.With)
+def at(
+    frame: Frame,
+    node: ast.With,
+    level: Level,
+    role: Role | None = None,
+    *,
+    optimizations: Any = None,
+    deps: Any = None,
+    no_dep_args: Any = None,
+    dumps: Any = None,
+    allow_early_resolve: bool = False,
+    name_hint: str = "",
+    windowize: bool = False,
+) -> None:
+    _in_orchestrator(frame, "pl.at")
+    if level not in (Level.CORE_GROUP, Level.AIC, Level.AIV):
+        raise Fault("unsupported", f"pl.at(level={level.name}) is beyond one card, which is all that is simulated")
+    waits_for, attrs = _task_ids(deps), _hints(optimizations)
+    task = outline(frame, node, _name(frame, node, name_hint), attrs, lambda: statements.block(frame, node.body))
+    task.deps, task.no_dep = waits_for, list(no_dep_args or ())
+    _bind_task(frame, node, task)
+
+
+def _launches_kernels(frame: Frame, body: list[ast.stmt]) -> bool:
+    for node in (each for stmt in body for each in ast.walk(stmt) if isinstance(each, ast.Call)):
+        if isinstance(node.func, ast.Name) or (
+            isinstance(node.func, ast.Attribute) and isinstance(node.func.value, ast.Name)
+        ):
+            with suppress(Fault, Abandoned), frame.builder.block():
+                callee = expressions.evaluate(frame, node.func)
+                if callee is KEYWORDS["pl.at"] or getattr(callee, "kind", None) in calls.KERNELS + calls.WRAPPERS:
+                    return True
+    return False
+
+
+@keyword("pl.spmd", ast.For, ast.With)
+def spmd(
+    frame: Frame,
+    node: ast.For | ast.With,
+    core_num: Index,
+    *,
+    sync_start: bool = False,
+    name_hint: str = "",
+    optimizations: Any = None,
+    deps: Any = None,
+    allow_early_resolve: bool = False,
+    predicate: Any = None,
+) -> None:
+    _in_orchestrator(frame, "pl.spmd")
+    if deps is not None and not (isinstance(node, ast.With) and node.items[0].optional_vars):
+        raise Fault("syntax", "pl.spmd takes `deps` only in the form `with pl.spmd(...) as task:`")
+    waits_for, attrs, before = _task_ids(deps), _hints(optimizations), dict(frame.names)
+
+    def read() -> None:
+        if isinstance(node, ast.For):
+            statements.assign(frame, node.target, frame.call(node, "pl.get_block_idx"))
+        statements.block(frame, node.body)
+
+    if isinstance(node, ast.With) and _launches_kernels(frame, node.body):
+        task = calls.as_one_task(frame, read)[1]
+    else:
+        task = outline(frame, node, _name(frame, node, name_hint), attrs, read)
+    task.blocks, task.sync_start = core_num, bool(sync_start)
+    task.deps += waits_for
+    with frame.within(names=before):
+        _guard(frame, task, predicate)
+    if isinstance(node, ast.With):
+        _bind_task(frame, node, task)
+
+
+@keyword("pl.cluster", ast.With)
+def cluster(frame: Frame, node: ast.With, *, name_hint: str = "") -> None:
+    _in_orchestrator(frame, "pl.cluster")
+    _bind_task(frame, node, calls.as_one_task(frame, lambda: statements.block(frame, node.body))[1])
+
+
+def _submit(frame: Frame, node: ast.Call, args: tuple[Any, ...], deps: Any, predicate: Any) -> tuple[Any, Launch]:
+    _in_orchestrator(frame, "a submit")
+    if not args or not isinstance(args[0], Source) or args[0].kind not in calls.KERNELS + calls.WRAPPERS:
+        raise Fault("syntax", "the first argument of a submit is a kernel, such as `self.kernel`")
+    source, waits_for = frame.unit.rewritten.get(args[0], args[0]), _task_ids(deps)
+    result, task = calls.launch(frame, node, source, parameters.match(source, list(args[1:]), {}, partial=True))
+    task.deps += waits_for
+    _guard(frame, task, predicate)
+    if result == Unusable():
+        raise Abandoned
+    results = result if isinstance(result, tuple) else () if result is None else (result,)
+    return (*results, task.task_id), task
+
+
+@keyword("pl.submit", ast.Call)
+def submit(
+    frame: Frame,
+    node: ast.Call,
+    *args: Any,
+    deps: Any = None,
+    dumps: Any = None,
+    allow_early_resolve: bool = False,
+    predicate: Any = None,
+) -> Any:
+    return _submit(frame, node, args, deps, predicate)[0]
+
+
+@keyword("pl.spmd_submit", ast.Call)
+def spmd_submit(
+    frame: Frame,
+    node: ast.Call,
+    *args: Any,
+    core_num: Index,
+    sync_start: bool = False,
+    deps: Any = None,
+    dumps: Any = None,
+    allow_early_resolve: bool = False,
+    predicate: Any = None,
+) -> Any:
+    results, task = _submit(frame, node, args, deps, predicate)
+    task.blocks, task.sync_start = core_num, bool(sync_start)
+    return results
+
+
+@keyword("system.task_dummy", ast.Call)
+def task_dummy(frame: Frame, node: ast.Call, *, deps: Any) -> Var:
+    _in_orchestrator(frame, "pl.system.task_dummy")
+    frame.emit(task := Launch(frame.loc(node), [], Var(TASK_ID), deps=_task_ids(deps)))
+    return task.task_id
+
+
+@keyword("pl.no_dep tensor.no_dep", ast.Call)
+def no_dep(frame: Frame, node: ast.Call, tensor: Tensor) -> calls.Untracked:
+    return calls.Untracked(tensor)
+
+
+@keyword("pl.scope", ast.With)
+def scope(frame: Frame, node: ast.With, mode: ScopeMode = ScopeMode.AUTO) -> bool:
+    _in_orchestrator(frame, "a scope")
+    if frame.unit.manual:
+        raise Fault("syntax", "no scope can be opened inside a manual scope")
+    if mode is ScopeMode.AUTO and frame.source.options.get("auto_scope", True):
+        raise Fault("syntax", "the compiler places automatic scopes, unless the decorator says `auto_scope=False`")
+    frame.emit(stmt := Scope(frame.loc(node), mode is ScopeMode.MANUAL, []))
+    frame.unit.manual = stmt.manual
+    with frame.builder.block(into=stmt.body):
+        left = statements.block(frame, node.body)
+    frame.unit.manual = False
+    return left
+
+
+@keyword("pl.manual_scope", ast.With)
+def manual_scope(frame: Frame, node: ast.With) -> bool:
+    return scope(frame, node, ScopeMode.MANUAL)

@@ -1,0 +1,44 @@
+"""Small arrays of scalars or task ids. An update makes a new array."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from harness.core.dtypes import DataType
+from harness.ir.nodes import Plan
+from harness.ir.types import ArrayType, ScalarType
+from harness.ops.builder import Site
+from harness.ops.operands import Array, Index, Scalar, literal
+from harness.ops.registry import op
+from harness.ops.values import Fault
+
+
+def _inside(array: tuple[Any, ...], index: int) -> int:
+    if not 0 <= index < len(array):
+        raise Fault("out-of-bounds", f"index {index} lies outside an array of {len(array)} elements")
+    return index
+
+
+@op("array.create")
+def create(site: Site, extent: int, dtype: DataType) -> Plan:
+    if extent < 1 or not (dtype.is_int() or dtype in (DataType.BOOL, DataType.TASK_ID)):
+        site.fail(f"an array holds one or more integers or task ids, not {extent} of {dtype}", "dtype")
+    empty = (None if dtype is DataType.TASK_ID else 0,) * extent
+    return Plan(ArrayType(dtype, extent), lambda: empty, [])
+
+
+@op("array.get_element")
+def get_element(site: Site, array: Array, index: Index) -> Plan:
+    return Plan(ScalarType(array.type.dtype), lambda items, at: items[_inside(items, at)], [array, index])
+
+
+@op("array.update_element")
+def update_element(site: Site, array: Array, index: Index, value: Scalar | None) -> Plan:
+    item = literal(value)
+    if (item.type.dtype is DataType.TASK_ID) != (array.type.dtype is DataType.TASK_ID):
+        site.fail(f"{array.type} cannot hold a {item.type}", "dtype")
+    if item.type.dtype is not array.type.dtype:
+        item = site.call("ir.convert", item, array.type.dtype)
+    return Plan(
+        array.type, lambda items, at, new: (*items[: _inside(items, at)], new, *items[at + 1 :]), [array, index, item]
+    )

@@ -1,0 +1,144 @@
+"""Turns calls of ops into IR statements, by their rules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from harness.core.dtypes import DataType
+from harness.core.finding import Finding, Kind
+from harness.ir.enums import MemorySpace, SplitMode
+from harness.ir.nodes import Apply, Expr, Loc, Origin, Plan, Stmt, Var
+from harness.ir.types import TensorType, TileType, Type
+from harness.ops.operands import Tensor, Tile, bind
+from harness.ops.registry import SPELLINGS, Op, Spelling
+from harness.ops.values import BORN, NUMPY, Fault
+
+_OUTSIDE = "works on chip, so it belongs in a kernel: inside `with pl.at(level=pl.Level.CORE_GROUP):` or an InCore one"
+
+
+@dataclass
+class Builder:
+    arch: str
+    origins: list[Origin] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    body: list[Stmt] = field(default_factory=list)
+    in_kernel: bool = False
+    lanes: SplitMode | None = None  # The mode of the `pl.split_aiv` region that is being built.
+
+    @contextmanager
+    def block(self, *, in_kernel: bool | None = None, into: list[Stmt] | None = None) -> Iterator[list[Stmt]]:
+        outer = self.body, self.in_kernel
+        self.body = [] if into is None else into
+        self.in_kernel = self.in_kernel if in_kernel is None else in_kernel
+        try:
+            yield self.body
+        finally:
+            self.body, self.in_kernel = outer
+
+    def origin(self, loc: Loc, what: str) -> int:
+        if len(self.origins) == BORN:
+            raise Fault("unsupported", f"the program has more than {BORN} ops, which is the simulator's limit")
+        self.origins.append(Origin(loc, what))
+        return len(self.origins)
+
+    def call(self, loc: Loc, spelling: str, *args: Any, **kwargs: Any) -> Any:
+        return self.apply(loc, SPELLINGS[spelling], args, kwargs)
+
+    def apply(
+        self, loc: Loc, spelling: Spelling, args: Sequence[Any], kwargs: Mapping[str, Any], expected: Type | None = None
+    ) -> Any:
+        """Check one call, add its statements to the block, and return its value."""
+        op = spelling.op
+        kwargs = {op.keywords.get(keyword, keyword): value for keyword, value in kwargs.items()}
+        tensor_level = _is_tensor_level(spelling, [*args, *kwargs.values()])
+        site = Site(self, op, str(spelling), loc, tensor_level, expected)
+        bound = bind(site.name, op.signature, args, kwargs, site.load if tensor_level else None)
+        for name, value in bound.items():
+            on_chip = isinstance(value, Expr) and isinstance(value.type, TileType)
+            if on_chip and op.levels and value.type.tensor_level != tensor_level:
+                level, cure = ("tensors", "pl.store") if tensor_level else ("tiles", "pl.load")
+                site.fail(f"works on {level} here, but `{name}` is a {value.type}; {cure} crosses between the two")
+        return site.build(bound)
+
+
+def _is_tensor_level(spelling: Spelling, args: Sequence[Any]) -> bool:
+    if spelling.namespace in ("tile", "tensor"):
+        return spelling.namespace == "tensor"
+    if len(spelling.op.levels) < 2:
+        return "tensor" in spelling.op.levels
+    types = (arg.type for arg in args if isinstance(arg, Expr) and isinstance(arg.type, TileType | TensorType))
+    first = next(types, None)
+    return not isinstance(first, TileType) or first.tensor_level
+
+
+@dataclass(eq=False)
+class Site:
+    """One call of an op, as its rule sees it."""
+
+    builder: Builder
+    op: Op
+    name: str
+    loc: Loc
+    tensor_level: bool
+    expected: Type | None = None  # The annotation of the variable that takes the result.
+
+    def build(self, args: dict[str, Any]) -> Any:
+        for value in args.values():
+            if isinstance(value, DataType) and value not in NUMPY and value is not DataType.TASK_ID:
+                self.fail(f"{value} is not simulated", "unsupported")
+        plan = self.op.rule(self, **args)
+        if not isinstance(plan, Plan):
+            return plan
+        types = plan.type if isinstance(plan.type, tuple) else (plan.type,) if plan.type else ()
+        if any(isinstance(each, TileType) for each in types):
+            self.need_kernel()
+        stmt = Apply(self.loc, self.op, args, self.tensor_level, plan)
+        stmt.results = tuple(Var(each, source=stmt) for each in types)
+        self.builder.body.append(stmt)
+        return stmt.results if isinstance(plan.type, tuple) else stmt.results[0] if types else plan.gives
+
+    def fail(self, message: str, kind: Kind = "syntax") -> NoReturn:
+        raise Fault(kind, f"{self.name}: {message}")
+
+    def need_kernel(self) -> None:
+        if not self.builder.in_kernel:
+            raise Fault("syntax", f"{self.name} {_OUTSIDE}")
+
+    def call(self, spelling: str, *args: Any, **kwargs: Any) -> Any:
+        """Use another op. "*.add" is `add` at this call's level."""
+        level = "tensor" if self.tensor_level else "tile"
+        return self.builder.call(self.loc, spelling.replace("*", level), *args, **kwargs)
+
+    def load(self, tensor: Tensor) -> Tile:
+        self.need_kernel()
+        tile: Tile = self.call("ir.on_chip", tensor)
+        return tile
+
+    def origin(self, what: str | None = None) -> int:
+        """A number for the undefined memory that this call gives birth to."""
+        return self.builder.origin(self.loc, what or f"{self.name} leaves what is outside its valid region undefined")
+
+    def tile(self, dtype: DataType, shape: Sequence[int], space: MemorySpace = MemorySpace.Vec) -> TileType:
+        return TileType(dtype, tuple(shape), space, self.tensor_level)
+
+    def same_dtype(self, first: Expr[Any], *others: Expr[Any]) -> DataType:
+        dtype: DataType = first.type.dtype
+        for other in others:
+            if other.type.dtype is not dtype:
+                self.fail(f"{dtype} and {other.type.dtype} do not mix; nothing is promoted, so use pl.cast", "dtype")
+        return dtype
+
+    def same_rank(self, of: Expr[Any], **lists: Sequence[Any] | None) -> None:
+        for name, items in lists.items():
+            if items is not None and len(items) != len(of.type.shape):
+                self.fail(f"`{name}` has {len(items)} entries, but {of.type} has {len(of.type.shape)} axes")
+
+    def scratch(self, tmp: Tile | None, *, optional: bool = False) -> None:
+        """At tile level the caller brings the scratch tile; at tensor level the compiler does."""
+        if tmp is not None and self.tensor_level:
+            self.fail("takes no scratch tile at tensor level")
+        if tmp is None and not self.tensor_level and not optional:
+            self.fail("needs a scratch tile at tile level; make one with pl.create_tile")

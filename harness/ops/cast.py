@@ -1,0 +1,160 @@
+"""Conversions between dtypes, in each of the card's rounding modes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from itertools import pairwise
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from harness.core.dtypes import DataType
+from harness.core.names import did_you_mean
+from harness.ir.types import ScalarType
+from harness.ops.builder import Site
+from harness.ops.elementwise import elementwise
+from harness.ops.operands import Scalar, Tile
+from harness.ops.registry import op
+from harness.ops.values import NUMPY, Data
+
+Convert = Callable[[Data], Data]
+
+
+def _away(x: Data) -> Data:
+    whole = np.trunc(x)
+    return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
+
+
+def _to_odd(x: Data) -> Data:
+    whole = np.trunc(x)
+    return np.where((whole != x) & (whole % 2 == 0), whole + np.sign(x), whole)
+
+
+# How each mode rounds to a whole number, in the order of the modes' codes.
+MODES: dict[str, Convert] = {
+    "none": np.rint,
+    "rint": np.rint,
+    "round": _away,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "trunc": np.trunc,
+    "odd": _to_odd,
+}
+
+# The casts that are one instruction. The compiler reaches the others by the shortest chain of these.
+INSTRUCTIONS = {
+    "a2a3": {
+        "FP32": "FP16 BF16 INT16 INT32 INT64",
+        "FP16": "FP32 INT32 INT16 INT8 UINT8",
+        "BF16": "FP32 INT32",
+        "INT64": "FP32 INT32",
+        "INT32": "FP32 FP16 INT16 INT64",
+        "INT16": "FP16 FP32",
+        "INT8": "FP16",
+        "UINT8": "FP16",
+    },
+    "a5": {
+        "FP32": "FP16 BF16 FP8E4M3FN FP8E5M2 INT32 INT16 INT64",
+        "FP16": "FP32 INT32 INT16 INT8 UINT8",
+        "BF16": "FP32 FP16 FP4 INT32",
+        "FP8E4M3FN": "FP32",
+        "FP8E5M2": "FP32",
+        "FP4": "BF16",
+        "INT64": "FP32 INT32",
+        "INT32": "FP32 INT16 INT64 UINT16 UINT8",
+        "INT16": "FP16 FP32 INT32 UINT32 UINT8",
+        "INT8": "FP16 INT16 INT32",
+        "UINT32": "INT16 UINT16 UINT8",
+        "UINT8": "FP16 UINT16",
+    },
+}
+
+
+def chain(arch: str, source: DataType, target: DataType) -> list[DataType] | None:
+    """The dtypes that a cast goes through, both ends included."""
+    paths = [[source]]
+    for path in paths:
+        if path[-1] is target:
+            return path
+        reached = {each[-1] for each in paths}
+        steps = (DataType[name] for name in INSTRUCTIONS[arch].get(path[-1].name, "").split())
+        paths += [[*path, step] for step in steps if step not in reached]
+    return None
+
+
+def _is_exact(source: DataType, target: DataType) -> bool:
+    if not target.is_float():
+        return False
+    wide = ml_dtypes.finfo(NUMPY[target])
+    if not source.is_float():
+        return bool(source.get_bit() <= wide.nmant + 1)
+    narrow = ml_dtypes.finfo(NUMPY[source])
+    return bool(narrow.nmant <= wide.nmant and narrow.maxexp <= wide.maxexp)
+
+
+def _to_float(source: DataType, target: DataType, mode: str) -> Convert:
+    dtype = NUMPY[target]
+    info = ml_dtypes.finfo(dtype)
+    largest = float(info.max)
+    exact = np.longdouble if source.get_bit() == 64 else np.float64
+    # Past the largest finite value, a mode that rounds towards zero on that side stops there.
+    low = -largest if mode in ("ceil", "trunc", "odd") else -np.inf
+    high = largest if mode in ("floor", "trunc", "odd") else np.inf
+
+    def convert(data: Data) -> Data:
+        x = data.astype(exact)
+        step = np.maximum(np.frexp(x)[1] - 1, info.minexp) - info.nmant
+        rounded = np.clip(np.ldexp(MODES[mode](np.ldexp(x, -step)), step), low, high)
+        return np.where(np.isfinite(x), rounded, x).astype(np.float32).astype(dtype)
+
+    def bfloat16_away(data: Data) -> Data:
+        if np.count_nonzero(data != data):
+            return convert(data)
+        return ((data.view(np.uint32) + np.uint32(0x8000)) >> np.uint32(16)).astype(np.uint16).view(dtype)
+
+    if _is_exact(source, target) or (source is DataType.FP32 and MODES[mode] is np.rint):
+        return lambda data: data.astype(dtype)
+    return bfloat16_away if (source, target, mode) == (DataType.FP32, DataType.BF16, "round") else convert
+
+
+def _to_integer(source: DataType, target: DataType, mode: str) -> Convert:
+    dtype = NUMPY[target]
+    if not source.is_float():
+        return lambda data: data.astype(dtype)
+    wide = np.dtype(np.int64 if target.get_bit() == 64 else np.int32)
+    info = np.iinfo(wide)
+
+    def convert(data: Data) -> Data:
+        whole = np.nan_to_num(MODES[mode](data.astype(np.float64)))
+        inside = np.clip(whole, info.min, info.max).astype(wide)
+        return np.where(whole >= info.max, wide.type(info.max), inside).astype(dtype)
+
+    return convert
+
+
+def conversion(source: DataType, target: DataType, mode: str) -> Convert:
+    """One instruction. A float saturates at 32 or 64 bits, NaN becomes 0, and a narrower integer keeps the low bits."""
+    return (_to_float if target.is_float() else _to_integer)(source, target, mode)
+
+
+@op("*.cast", keywords={"tile": "input"}, in_place=True)
+def cast(site: Site, input: Tile | Scalar, target_type: DataType, mode: str | int = "round") -> Any:
+    name = dict(enumerate(MODES)).get(mode, "") if isinstance(mode, int) else mode
+    if name not in MODES:
+        site.fail(f"there is no mode {mode!r}{did_you_mean(name, MODES)}")
+    if isinstance(input.type, ScalarType):
+        if name != "round":
+            site.fail("a scalar takes no `mode`: it converts as in C")
+        return site.call("ir.convert", input, target_type)
+    source = input.type.dtype
+    path = chain(site.builder.arch, source, target_type)
+    if path is None:
+        site.fail(f"{site.builder.arch} cannot convert {source} to {target_type}", "dtype")
+    steps = [conversion(a, b, name) for a, b in pairwise(path)]
+    convert = steps[0] if len(steps) == 1 else lambda data: reduce(lambda value, step: step(value), steps, data)
+    plan = elementwise(site, convert, input, dtype=target_type)
+    narrows = target_type.is_float() and not _is_exact(source, target_type)
+    plan.rounds = (target_type, name) if narrows else None
+    return plan

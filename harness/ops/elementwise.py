@@ -1,0 +1,269 @@
+"""Ops that work element by element, with or without a row or a column spread over the tile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from harness.core.dtypes import DataType
+from harness.ir.nodes import ARITHMETIC, Plan
+from harness.ir.types import TileType
+from harness.ops.builder import Site
+from harness.ops.operands import Scalar, Tile
+from harness.ops.registry import Dtypes, dtypes, op
+from harness.ops.values import Data, Fault, Partial, Poison, TileValue, corner, either, embed
+
+Compute = Callable[..., Any]
+
+FLOATS = dtypes("FP32 FP16")
+SUMS = dtypes("FP32 FP16 INT32 INT16", a5="BF16 INT8 UINT8 UINT16 UINT32 INT64 UINT64")
+PRODUCTS = dtypes("FP32 FP16 INT32 INT16", a5="BF16 UINT16 UINT32 INT64 UINT64")
+QUOTIENTS = dtypes("FP32 FP16", a5="INT16 UINT16 INT32 UINT32 INT64 UINT64")
+BITS = dtypes("INT8 UINT8 INT16 UINT16", a5="INT32 UINT32")
+SHIFTS = dtypes("INT8 UINT8 INT16 UINT16 INT32 UINT32")
+ONE_OPERAND = {"tile": "input"}
+
+
+def elementwise(
+    site: Site, compute: Compute, *operands: Tile | Scalar, dtype: DataType | None = None, spread: bool = False
+) -> Plan:
+    """`compute` over tiles of one dtype, and scalars, which are converted to it.
+
+    The result is valid where the first tile of its full shape is. The card reads the other operands over that same
+    region, whatever their own valid shapes say. With `spread`, an axis of 1 is repeated.
+    """
+    tiles: list[Any] = [operand for operand in operands if isinstance(operand.type, TileType)]
+    given = site.same_dtype(*tiles)
+    lead = max(tiles, key=lambda tile: tile.type.nbytes)
+    shape = lead.type.shape
+    for tile in tiles:
+        padded = (1,) * (len(shape) - len(tile.type.shape)) + tile.type.shape
+        if len(padded) != len(shape) or any(a != b and not (spread and a == 1) for a, b in zip(padded, shape)):  # noqa: B905
+            site.fail(f"{lead.type} and {tile.type} differ in shape; pl.row_expand_* and pl.col_expand_* broadcast")
+    inputs = [each if each in tiles else site.call("ir.element", each, given) for each in operands]
+    first, origin = operands.index(lead), site.origin()
+
+    def tracked(*values: Any) -> TileValue:
+        where = corner(values[first].valid)
+        zero = values[first].data.dtype.type(0)
+        data = compute(*(v.data if isinstance(v, Partial) else zero if isinstance(v, Poison) else v for v in values))
+        undef = reduce(np.maximum, (getattr(value, "undef", 0) for value in values))
+        return embed(data[where], undef[where], shape, origin)
+
+    result = dtype or given
+    rounds = None if compute in (np.maximum, np.minimum, np.negative, np.abs, _spread) else arithmetic_in(result)
+    return Plan(site.tile(result, shape), either(compute, tracked), inputs, rounds=rounds)
+
+
+def arithmetic_in(dtype: DataType) -> tuple[DataType, str] | None:
+    return (dtype, ARITHMETIC) if dtype.is_float() and dtype.get_bit() < 32 else None
+
+
+def divide(a: Data, b: Data) -> Any:
+    if np.result_type(a).kind not in "iu":
+        return a / b
+    return (a - np.fmod(a, b)) // b
+
+
+def _widened(compute: Compute) -> Compute:
+    """A function that takes several steps, done in FP32 and rounded once."""
+    return lambda *values: compute(*(value.astype(np.float32) for value in values)).astype(values[0].dtype)
+
+
+def _unary(spellings: str, compute: Compute, allowed: Dtypes, *, in_place: bool = True) -> None:
+    @op(spellings, allowed, keywords=ONE_OPERAND, in_place=in_place)
+    def rule(site: Site, input: Tile) -> Plan:
+        return elementwise(site, compute, input)
+
+
+_unary("*.exp", np.exp, FLOATS)
+_unary("*.sqrt", np.sqrt, FLOATS)
+_unary("*.sin", np.sin, dtypes("FP32"))
+_unary("*.cos", np.cos, dtypes("FP32"))
+_unary("*.neg", np.negative, dtypes("FP32 FP16 INT32 INT16", a5="BF16 UINT16 UINT32"))
+_unary("*.abs", np.abs, dtypes("FP32 FP16", a5="INT32 INT16 INT8"))
+_unary("*.not_", np.invert, dtypes("INT16 UINT16", a5="INT8 UINT8 INT32 UINT32"))
+_unary("pl.relu tile.relu", lambda a: np.maximum(a, a.dtype.type(0)), dtypes("FP32 FP16 INT32"))
+
+
+# The simulator always gives the correctly rounded result, which `high_precision` only brings the card nearer to.
+@op("*.log", FLOATS, keywords=ONE_OPERAND, in_place=True)
+def log(site: Site, input: Tile, high_precision: bool = False) -> Plan:
+    return elementwise(site, np.log, input)
+
+
+@op("*.recip", FLOATS, keywords=ONE_OPERAND)
+def recip(site: Site, input: Tile, high_precision: bool = False) -> Plan:
+    return elementwise(site, np.reciprocal, input)
+
+
+@op("*.rsqrt", FLOATS, keywords={**ONE_OPERAND, "high_precision": "tmp"})
+def rsqrt(site: Site, input: Tile, tmp: Tile | bool | None = None) -> Plan:
+    if tmp is True and not site.tensor_level:
+        site.fail("`high_precision` is for tensors; give pl.tile.rsqrt a scratch tile instead")
+    return elementwise(site, _widened(lambda a: 1 / np.sqrt(a)), input)
+
+
+def _arithmetic(site: Site, compute: Compute, on_scalars: str, lhs: Tile | Scalar, rhs: Tile | Scalar) -> Any:
+    shapes = [each.type.shape for each in (lhs, rhs) if isinstance(each.type, TileType)]
+    if not shapes:
+        return site.call(on_scalars, lhs, rhs)
+    # Only at tensor level, and only for an [M, 1] operand, does the compiler choose a broadcasting instruction.
+    column = site.tensor_level and shapes[0][:-1] == shapes[-1][:-1]
+    return elementwise(site, compute, lhs, rhs, spread=column)
+
+
+def _operator(name: str, compute: Compute, on_scalars: str, allowed: Dtypes) -> None:
+    @op(f"*.{name}", allowed, in_place=True)
+    def rule(site: Site, lhs: Tile | Scalar, rhs: Tile | Scalar) -> Any:
+        return _arithmetic(site, compute, on_scalars, lhs, rhs)
+
+
+_operator("add", np.add, "ir.plus", SUMS)
+_operator("sub", np.subtract, "ir.minus", SUMS)
+_operator("mul", np.multiply, "ir.times", PRODUCTS)
+
+
+@op("*.div", QUOTIENTS, in_place=True)
+def div(site: Site, lhs: Tile | Scalar, rhs: Tile | Scalar, high_precision: bool = False) -> Any:
+    return _arithmetic(site, divide, "ir.over", lhs, rhs)
+
+
+def _binary(spellings: str, compute: Compute, allowed: Dtypes) -> None:
+    @op(spellings, allowed, in_place=True)
+    def rule(site: Site, lhs: Tile, rhs: Tile | Scalar) -> Plan:
+        return elementwise(site, compute, lhs, rhs)
+
+
+def _with_scalar(spellings: str, compute: Compute, allowed: Dtypes) -> None:
+    @op(spellings, allowed, in_place=True)
+    def rule(site: Site, lhs: Tile, rhs: Scalar) -> Plan:
+        return elementwise(site, compute, lhs, rhs)
+
+
+def _with_scratch(spellings: str, compute: Compute, allowed: Dtypes) -> None:
+    @op(spellings, allowed)
+    def rule(site: Site, lhs: Tile, rhs: Tile | Scalar, tmp: Tile | None = None) -> Plan:
+        site.scratch(tmp)
+        return elementwise(site, compute, lhs, rhs)
+
+
+_binary("*.maximum", np.maximum, SUMS)
+_binary("*.minimum", np.minimum, SUMS)
+_binary("*.fmod", np.fmod, dtypes("FP32", a5="FP16 INT16 UINT16 INT32 UINT32"))
+_binary("*.and_", np.bitwise_and, BITS)
+_binary("*.or_", np.bitwise_or, BITS)
+_binary("*.shl", np.left_shift, SHIFTS)
+_binary("*.shr", np.right_shift, SHIFTS)
+_with_scalar("tile.adds tensor.adds", np.add, SUMS)
+_with_scalar("tile.subs tensor.subs", np.subtract, SUMS)
+_with_scalar("tile.muls tensor.muls", np.multiply, PRODUCTS)
+_with_scalar("tile.divs tensor.divs", divide, dtypes("FP32 FP16 INT32 INT16", a5="INT8 UINT8 UINT16 UINT32"))
+_with_scalar("pl.maximums tile.maximums", np.maximum, SUMS)
+_with_scalar("pl.minimums tile.minimums", np.minimum, SUMS)
+_with_scalar("*.fmods", np.fmod, dtypes("FP32", a5="FP16 INT16 UINT16 INT32 UINT32"))
+_with_scalar("*.ands", np.bitwise_and, BITS)
+_with_scalar("*.ors", np.bitwise_or, BITS)
+_with_scalar("*.shls", np.left_shift, SHIFTS)
+_with_scalar("*.shrs", np.right_shift, SHIFTS)
+_with_scratch("*.xor", np.bitwise_xor, BITS)
+_with_scratch("*.xors", np.bitwise_xor, BITS)
+_with_scratch("pl.rem tile.rem", np.remainder, dtypes("FP32 INT32", a5="FP16 INT16 UINT16 UINT32"))
+_with_scratch("pl.rems tile.rems", np.remainder, dtypes("FP32 INT32", a5="FP16 INT16 UINT16 UINT32"))
+
+
+def _three(name: str, compute: Compute) -> None:
+    @op(f"pl.{name} tile.{name}", SUMS, in_place=True)
+    def rule(site: Site, lhs: Tile, rhs: Tile | Scalar, rhs2: Tile) -> Plan:
+        return elementwise(site, compute, lhs, rhs, rhs2)
+
+
+_three("addc", lambda a, b, c: a + b + c)
+_three("subc", lambda a, b, c: a - b + c)
+_three("addsc", lambda a, b, c: a + b + c)
+_three("subsc", lambda a, b, c: a - b + c)
+
+
+def _leaky(a: Data, slope: Data) -> Data:
+    return np.where(a > 0, a, a * slope)
+
+
+@op("pl.lrelu tile.lrelu", FLOATS, in_place=True)
+def lrelu(site: Site, tile: Tile, slope: Scalar) -> Plan:
+    return elementwise(site, _leaky, tile, slope)
+
+
+@op("pl.prelu tile.prelu", FLOATS)
+def prelu(site: Site, tile: Tile, slope: Tile, tmp: Tile) -> Plan:
+    return elementwise(site, _leaky, tile, slope)
+
+
+def _partial(name: str, compute: Compute) -> None:
+    @op(f"*.part_{name}", SUMS, keywords={"src0": "lhs", "src1": "rhs"})
+    def rule(site: Site, lhs: Tile, rhs: Tile) -> Plan:
+        """Where only one operand is valid, the result is that operand."""
+        plan, origin = elementwise(site, compute, lhs, rhs), site.origin()
+
+        def tracked(a: Partial, b: Partial) -> TileValue:
+            valid = tuple(map(max, a.valid, b.valid))
+            if valid not in (a.valid, b.valid):
+                raise Fault(
+                    "out-of-bounds", f"neither valid shape, {list(a.valid)} or {list(b.valid)}, holds the other"
+                )
+            data, undef = (each.copy() for each in (a if a.valid == valid else b).corner())
+            both = corner(tuple(map(min, a.valid, b.valid)))
+            data[both], undef[both] = compute(a.data[both], b.data[both]), np.maximum(a.undef[both], b.undef[both])
+            return embed(data, undef, a.data.shape, origin)
+
+        plan.run = either(compute, tracked)
+        return plan
+
+
+def _expansion(axis: str, name: str, compute: Compute, allowed: Dtypes | None) -> None:
+    """`row_expand*` spreads one value for each row along it, and `col_expand*` one for each column."""
+    others = {"tile": "lhs", "tensor": "lhs", "target": "lhs", f"{axis}_vec": "rhs"}
+
+    @op(f"*.{axis}_expand{name}", allowed, keywords=others, in_place=True)
+    def rule(site: Site, lhs: Tile, rhs: Tile, tmp: Tile | None = None) -> Plan:
+        site.scratch(tmp, optional=True)
+        unit = -1 if axis == "row" else -2
+        if len(rhs.type.shape) < 2 or rhs.type.shape[unit] != 1 or rhs.type.nbytes > lhs.type.nbytes:
+            site.fail(f"the second operand must be {'[M, 1]' if axis == 'row' else '[1, N]'}, not {rhs.type}")
+        plan = elementwise(site, compute, lhs, rhs, spread=True)
+        if not name:
+            _ignore_first(plan)
+        return plan
+
+
+def _ignore_first(plan: Plan) -> None:
+    """The first operand gives only its shape and valid region, so it may be undefined."""
+    run = plan.run
+    plan.run = lambda a, b: run(Partial(a.data, a.valid, np.zeros_like(a.undef)) if isinstance(a, Partial) else a, b)
+
+
+def _spread(target: Data, source: Data) -> Data:
+    return np.broadcast_to(source, target.shape).copy()
+
+
+@op("*.expands")
+def expands(site: Site, target: Tile, scalar: Scalar) -> Plan:
+    plan = elementwise(site, _spread, target, scalar)
+    _ignore_first(plan)
+    return plan
+
+
+for _name, _compute in (("add", np.add), ("mul", np.multiply), ("max", np.maximum), ("min", np.minimum)):
+    _partial(_name, _compute)
+
+for _axis in ("row", "col"):
+    _expansion(_axis, "", _spread, None)
+    _expansion(_axis, "_add", np.add, SUMS)
+    _expansion(_axis, "_sub", np.subtract, SUMS)
+    _expansion(_axis, "_mul", np.multiply, PRODUCTS)
+    _expansion(_axis, "_div", divide, QUOTIENTS)
+    _expansion(_axis, "_max", np.maximum, SUMS)
+    _expansion(_axis, "_min", np.minimum, SUMS)
+    _expansion(_axis, "_expdif", lambda a, b: np.exp(a - b), FLOATS)

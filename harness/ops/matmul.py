@@ -1,0 +1,134 @@
+"""Products on the cube unit. Floats accumulate in FP32 and INT8 in INT32."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from harness.core.dtypes import DataType
+from harness.ir.enums import MemorySpace
+from harness.ir.nodes import Plan
+from harness.ops.builder import Site
+from harness.ops.operands import Scalar, Tile
+from harness.ops.registry import dtypes, op
+from harness.ops.values import Data, Partial, TileValue, corner, either, embed
+
+CUBE = dtypes("FP16 BF16 FP32 INT8", a5="FP8E4M3FN FP8E5M2")
+
+
+def _multiply(a: Data, b: Data) -> Data:
+    if a.dtype == np.int8:  # Exact, and far quicker than NumPy's integer product.
+        return np.matmul(a.astype(np.float64), b.astype(np.float64)).astype(np.int64).astype(np.int32)
+    product: Data = a.astype(np.float32, copy=False) @ b.astype(np.float32, copy=False)
+    return product
+
+
+def product(
+    site: Site,
+    lhs: Tile,
+    rhs: Tile,
+    addend: Tile | None = None,
+    *,
+    bias: bool = False,
+    overwrite: Scalar | None = None,
+) -> Plan:
+    """`lhs @ rhs`, plus an accumulator or a row of bias unless `overwrite` holds.
+
+    The valid region of `lhs` gives the rows and the depth, and that of `rhs` the columns.
+    """
+    a, b = lhs.type.shape, rhs.type.shape
+    if not (lhs.type.dtype.get_bit() == rhs.type.dtype.get_bit() == 8 and lhs.type.dtype.is_float()):
+        site.same_dtype(lhs, rhs)
+    if len(a) < 2 or len(b) < 2 or a[-1] != b[-2]:
+        site.fail(f"cannot multiply {lhs.type} by {rhs.type}")
+    try:
+        shape = (*np.broadcast_shapes(a[:-2], b[:-2]), a[-2], b[-1])
+    except ValueError:
+        site.fail(f"the batches of {lhs.type} and {rhs.type} differ")
+    dtype = DataType.FP32 if lhs.type.dtype.is_float() else DataType.INT32
+    if addend is not None:
+        if addend.type.dtype is not dtype:
+            site.fail(f"the product accumulates in {dtype}, not {addend.type.dtype}", "dtype")
+        if addend.type.shape[-2:] != ((1, shape[-1]) if bias else shape[-2:]):
+            site.fail(f"cannot add {addend.type} to a product of shape {list(shape)}")
+        shape = np.broadcast_shapes(shape, addend.type.shape)
+    origin = site.origin()
+
+    def plain(left: Data, right: Data, extra: Data | None, fresh: Any) -> Data:
+        return _multiply(left, right) if extra is None else _multiply(left, right) + (0 if fresh else extra)
+
+    def tracked(left: Partial, right: Partial, extra: Partial | None, fresh: Any) -> TileValue:
+        (rows, depth), columns = left.valid[-2:], right.valid[-1]
+        across, down = (..., slice(rows), slice(depth)), (..., slice(depth), slice(columns))
+        data = _multiply(left.data[across], right.data[down])
+        undef = np.maximum(
+            left.undef[across].max(-1, keepdims=True, initial=0), right.undef[down].max(-2, keepdims=True, initial=0)
+        )
+        if extra is None or fresh:
+            return embed(data.reshape(*shape[:-2], rows, columns), undef, shape, origin)
+        where = (..., *corner((rows, columns)))
+        data, undef = data + extra.data[where], np.maximum(undef, extra.undef[where])
+        if bias:
+            return embed(data, undef, shape, origin)
+        kept = Partial(extra.data.copy(), extra.valid, extra.undef.copy())
+        kept.data[where], kept.undef[where] = data, undef
+        return kept
+
+    alias = None if bias else addend
+    type = site.tile(dtype, shape, MemorySpace.Acc)
+    return Plan(type, either(plain, tracked), [lhs, rhs, addend, overwrite], alias=alias)
+
+
+def _oriented(site: Site, tile: Tile, transpose: bool) -> Tile:
+    if transpose and not site.tensor_level:
+        site.fail("`a_trans` and `b_trans` are for tensors; use pl.tile.transpose_view on a tile")
+    return site.call("ir.transposed", tile) if transpose else tile  # type: ignore[no-any-return]
+
+
+@op("*.matmul", CUBE)
+def matmul(
+    site: Site,
+    lhs: Tile,
+    rhs: Tile,
+    out_dtype: DataType | None = None,
+    a_trans: bool = False,
+    b_trans: bool = False,
+    c_matrix_nz: bool = False,
+) -> Plan:
+    plan = product(site, _oriented(site, lhs, a_trans), _oriented(site, rhs, b_trans))
+    accumulator: Any = plan.type
+    if site.tensor_level:
+        plan.type = replace(accumulator, nominal=out_dtype or lhs.type.dtype)
+    elif out_dtype not in (None, accumulator.dtype):
+        site.fail(f"a tile product is {accumulator.dtype}, not {out_dtype}; narrow it with pl.cast", "dtype")
+    return plan
+
+
+@op("*.matmul_acc", CUBE)
+def matmul_acc(
+    site: Site,
+    acc: Tile,
+    lhs: Tile,
+    rhs: Tile,
+    a_trans: bool = False,
+    b_trans: bool = False,
+    init_cond: Scalar | None = None,
+) -> Plan:
+    return product(site, _oriented(site, lhs, a_trans), _oriented(site, rhs, b_trans), acc, overwrite=init_cond)
+
+
+@op("pl.matmul_bias tile.matmul_bias", CUBE)
+def matmul_bias(site: Site, lhs: Tile, rhs: Tile, bias: Tile) -> Plan:
+    return product(site, lhs, rhs, bias, bias=True)
+
+
+@op("pl.batch_matmul tile.batch_matmul", CUBE)
+def batch_matmul(site: Site, lhs: Tile, rhs: Tile) -> Plan:
+    return product(site, lhs, rhs)
+
+
+@op("tile.batch_matmul_acc", CUBE)
+def batch_matmul_acc(site: Site, acc: Tile, lhs: Tile, rhs: Tile) -> Plan:
+    return product(site, lhs, rhs, acc)

@@ -1,0 +1,380 @@
+"""Allocation, and the movement of data between global memory and the chip."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from harness.core.dtypes import DataType
+from harness.ir.enums import AtomicType, MemorySpace, TensorLayout, TileLayout
+from harness.ir.nodes import Allocate, Const, Expr, Plan, Var
+from harness.ir.types import INDEX, ScalarType, TensorType, TileType
+from harness.ops.builder import Site
+from harness.ops.elementwise import arithmetic_in
+from harness.ops.operands import Index, Indices, Scalar, Shape, Tensor, Tile, constant, describe, literal
+from harness.ops.registry import op
+from harness.ops.values import (
+    NUMPY,
+    Data,
+    Extents,
+    Fault,
+    Partial,
+    Poison,
+    TileValue,
+    box,
+    check_box,
+    check_valid,
+    either,
+    embed,
+    settle,
+    track,
+)
+
+if TYPE_CHECKING:
+    from harness.sim.machine import Machine
+    from harness.sim.memory import View
+
+
+def static_shape(site: Site, shape: Any) -> Shape:
+    extents = tuple(constant(extent) for extent in shape)
+    if not all(isinstance(extent, int) and extent > 0 for extent in extents):
+        shown = describe(["?" if extent is None else extent for extent in shape]).replace("'", "")
+        site.fail(f"what is on chip needs a positive compile-time shape, not {shown}; narrow it with `valid_shape`")
+    return extents
+
+
+def extents_of(shape: Indices) -> tuple[int | None, ...]:
+    return tuple(extent.value if isinstance(extent, Const) else None for extent in shape)
+
+
+def _blank(site: Site, type: TileType) -> Plan:
+    origin = site.origin(f"{site.name} allocates a tile and does not clear it")
+    data, undef = np.broadcast_to(NUMPY[type.dtype].type(0), type.shape), np.broadcast_to(np.int32(origin), type.shape)
+    tile = Partial(data, type.shape, undef)
+    return Plan(type, lambda: tile, [])
+
+
+@op("pl.create_tile tile.create tile.create_tile")
+def create_tile(
+    site: Site,
+    shape: Shape,
+    dtype: DataType,
+    target_memory: MemorySpace = MemorySpace.Vec,
+    transpose: bool | None = None,
+    *,
+    flat_layout: bool | None = None,
+) -> Plan:
+    return _blank(site, replace(site.tile(dtype, shape, target_memory), transposed=bool(transpose)))
+
+
+@op("pl.create_l1 tensor.create_l1")
+def create_l1(site: Site, shape: Shape, dtype: DataType, transpose: bool = False) -> Plan:
+    return create_tile(site, shape, dtype, MemorySpace.Mat, transpose)
+
+
+@op("pl.create_tensor tensor.create tensor.create_tensor")
+def create_tensor(
+    site: Site,
+    shape: Indices,
+    dtype: DataType,
+    layout: TensorLayout = TensorLayout.ND,
+    manual_dep: bool = False,
+    init_value: float | None = None,
+) -> Any:
+    if layout not in (TensorLayout.ND, TensorLayout.DN):
+        site.fail(f"the layout {layout.name} is not simulated here", "unsupported")
+    if site.builder.in_kernel:
+        extents = static_shape(site, shape)
+        return (
+            create_tile(site, extents, dtype) if init_value is None else full(site, extents, dtype, literal(init_value))
+        )
+    if init_value and dtype in (DataType.FP16, DataType.BF16):
+        site.fail(f"the runtime can fill {dtype} only with zero", "dtype")
+    result = Var(TensorType(dtype, extents_of(shape), layout))
+    origin = site.origin(f"{site.name} allocates a tensor and does not clear it")
+    site.builder.body.append(Allocate(site.loc, result, shape, origin, init_value, manual_dep))
+    return result
+
+
+@op("pl.full tensor.full")
+def full(site: Site, shape: Shape, dtype: DataType, value: Scalar) -> Plan:
+    def fill(element: Any) -> TileValue:
+        if isinstance(element, Poison):
+            return embed(np.zeros(shape, NUMPY[dtype]), element.undef, shape, 0)
+        tile = np.empty(shape, NUMPY[dtype])
+        tile.fill(element)
+        return tile
+
+    return Plan(site.tile(dtype, shape), fill, [site.call("ir.element", value, dtype)])
+
+
+op("tile.full")(full)
+
+
+def fetch(
+    site: Site,
+    tensor: Tensor,
+    offsets: Indices,
+    shape: Shape,
+    valid_shape: Indices | None = None,
+    space: MemorySpace = MemorySpace.Vec,
+    clamp: bool = False,
+) -> Plan:
+    """Read a window of `tensor` into a tile of `shape`. Only the valid region is read, or must exist."""
+    site.same_rank(tensor, offsets=offsets, shape=shape, valid_shape=valid_shape)
+    origin = site.origin(f"{site.name} does not fill what is outside its valid region")
+
+    def run(machine: Machine, view: View, at: Extents, wanted: Extents | None) -> TileValue:
+        valid = shape if wanted is None or wanted == shape else check_valid(wanted, shape)
+        if clamp or view.valid is not None:
+            valid = view.cut(at, valid, clamp)
+        if valid is shape or valid == shape:
+            return view.window(at, shape).read(machine, site)
+        if 0 in valid:
+            return embed(np.zeros(valid, view.data.dtype), 0, shape, origin)
+        part = track(view.window(at, valid).read(machine, site))
+        return embed(part.data, part.undef, shape, origin)
+
+    type = site.tile(tensor.type.dtype, shape, space)
+    return Plan(type, run, [tensor, offsets, valid_shape], machine=True, reads=[tensor])
+
+
+@op("pl.load tile.load")
+def load(
+    site: Site,
+    tensor: Tensor,
+    offsets: Indices,
+    shapes: Indices,
+    valid_shape: Indices | None = None,
+    target_memory: MemorySpace = MemorySpace.Vec,
+    clamp: bool = False,
+) -> Plan:
+    return fetch(site, tensor, offsets, static_shape(site, shapes), valid_shape, target_memory, clamp)
+
+
+@op("ir.on_chip")
+def on_chip(site: Site, tensor: Tensor) -> Plan:
+    """The load that the compiler writes when tensor-level code computes with a whole tensor."""
+    site.name, site.tensor_level = "the use of a whole tensor", True
+    shape = static_shape(site, tensor.type.shape)
+    return fetch(site, tensor, (literal(0),) * len(shape), shape)
+
+
+def _narrowing(site: Site, source: TileType, target: TensorType | TileType) -> tuple[DataType, str] | None:
+    """Only an accumulator changes dtype as it leaves, and it rounds ties to even."""
+    given, wanted = source.dtype, target.dtype
+    if source.space is MemorySpace.Acc and given is DataType.FP32 and wanted in (DataType.FP16, DataType.BF16):
+        return wanted, "rint"
+    if given is not wanted and not (given.is_int() and wanted.is_int() and given.get_bit() == wanted.get_bit()):
+        site.fail(f"cannot write {source} into {target}; nothing is converted, so use pl.cast", "dtype")
+    return None
+
+
+def _lead(site: Site, source: Tile, target: Expr[Any], offsets: Indices) -> Any:
+    """A function that gives a region of `source` the rank of `target`, by leading axes of 1."""
+    site.same_rank(target, offsets=offsets)
+    extra = len(source.type.shape) - len(offsets)
+    if math.prod(source.type.shape[: max(extra, 0)]) != 1:
+        site.fail(f"{source.type} has more axes than {target.type}")
+    return lambda extents: (1,) * -extra + extents[max(extra, 0) :]
+
+
+@op("pl.store tile.store")
+def store(
+    site: Site,
+    tile: Tile,
+    offsets: Indices,
+    output_tensor: Tensor,
+    shapes: Indices | None = None,
+    *,
+    atomic: AtomicType = AtomicType.None_,
+) -> Plan:
+    site.need_kernel()
+    rounds = _narrowing(site, tile.type, output_tensor.type)
+    lead, same_rank = _lead(site, tile, output_tensor, offsets), len(tile.type.shape) == len(offsets)
+    # `shapes` says how the rows of a flat tile unfold into a tensor of more axes. Otherwise the tile decides.
+    unfolded = static_shape(site, shapes) if shapes and not same_rank else None
+    if unfolded and (len(unfolded) != len(offsets) or math.prod(unfolded) != math.prod(tile.type.shape)):
+        site.fail(f"`shapes` {list(unfolded)} is not {tile.type} spread over the axes of {output_tensor.type}")
+    stamp, add = site.origin("the store"), atomic is AtomicType.Add
+
+    def run(machine: Machine, value: TileValue, at: Extents, view: View) -> None:
+        data, undef = value.corner() if isinstance(value, Partial) else (value, None)
+        if undef is not None and not data.size:
+            return
+        if not same_rank:
+            extents = lead(data.shape)
+            if unfolded and extents != lead(tile.type.shape) and unfolded != lead(tile.type.shape):
+                raise Fault("unsupported", "a store that unfolds a partly valid tile by `shapes` is not simulated")
+            data = data.reshape(unfolded if unfolded and data.size == math.prod(unfolded) else extents)
+            undef = None if undef is None else undef.reshape(data.shape)
+        window = view.window(at, data.shape)
+        (window.add if add else window.write)(machine, site, data, undef, stamp)
+
+    target = [output_tensor]
+    plan = Plan(None, run, [tile, offsets, output_tensor], machine=True, writes=target, rounds=rounds)
+    plan.gives = output_tensor
+    if add:
+        plan.reads, plan.rounds = target, arithmetic_in(output_tensor.type.dtype)
+    return plan
+
+
+@op("ir.publish")
+def publish(site: Site, tile: Tile, tensor: Tensor) -> Plan:
+    """The store that the compiler writes for a computed value that leaves its kernel. Its valid region goes along."""
+    plan = store(site, tile, (literal(0),) * len(tile.type.shape), tensor)
+    stored = plan.run
+
+    def run(machine: Machine, value: TileValue, at: Extents, view: View) -> None:
+        stored(machine, value, at, view)
+        view.valid = value.valid if isinstance(value, Partial) and value.valid != view.shape else None
+
+    plan.run = run
+    return plan
+
+
+def paste(target: TileValue, source: Partial, at: Extents) -> TileValue:
+    """`target` with the valid region of `source` written at `at`."""
+    target, (data, undef) = track(target), source.corner()
+    check_box("the target tile", at, data.shape, target.data.shape)
+    whole, origins, where = target.data.copy(), target.undef.copy(), box(at, data.shape)
+    whole[where], origins[where] = data, undef
+    reach = tuple(max(valid, part.stop) for valid, part in zip(target.valid, where, strict=True))
+    return settle(whole, reach if data.size else target.valid, origins)
+
+
+def _place(target: View, source: View, at: Extents) -> None:
+    window = target.window(at, (1,) * (len(at) - len(source.shape)) + source.shape)
+    if window.buffer is not source.buffer or window.start != source.start:
+        raise Fault(
+            "unsupported",
+            "an orchestrator moves no data: it can assemble only a tensor that it allocated for that one purpose. "
+            "Assemble inside a kernel instead",
+        )
+
+
+@op("*.assemble", updates=True)
+def assemble(
+    site: Site,
+    target: Tensor | Tile,
+    source: Tensor | Tile,
+    offset: Indices,
+    *,
+    atomic: AtomicType = AtomicType.None_,
+) -> Plan:
+    into: Any = target
+    given: Any = source
+    if atomic is AtomicType.Add and not (site.builder.in_kernel and isinstance(target.type, TensorType)):
+        site.fail("an atomic add goes from a kernel into a tensor in global memory")
+    if not site.builder.in_kernel:
+        site.same_dtype(target, source)
+        site.same_rank(target, offset=offset)
+        return Plan(None, _place, [target, source, offset], gives=target)
+    tile = site.load(given) if isinstance(source.type, TensorType) else given
+    if isinstance(target.type, TensorType):
+        return store(site, tile, offset, into, atomic=atomic)
+    rounds, lead = _narrowing(site, tile.type, target.type), _lead(site, tile, target, offset)
+
+    def run(whole: TileValue, part: TileValue, at: Extents) -> TileValue:
+        part = track(part)
+        shape = lead(part.data.shape)
+        return paste(whole, Partial(part.data.reshape(shape), lead(part.valid), part.undef.reshape(shape)), at)
+
+    return Plan(target.type, run, [target, tile, offset], alias=target, rounds=rounds)
+
+
+@op("pl.move tile.move")
+def move(
+    site: Site,
+    tile: Tile,
+    target_memory: MemorySpace,
+    blayout: TileLayout | None = None,
+    slayout: TileLayout | None = None,
+) -> Plan:
+    return Plan(replace(tile.type, space=target_memory), unchanged, [tile])
+
+
+def unchanged(value: Any) -> Any:
+    return value
+
+
+def _indices(site: Site, of: Expr[Any], offset: Indices | Index) -> Indices:
+    indices = offset if isinstance(offset, tuple) else (offset,)
+    site.same_rank(of, indices=indices)
+    return indices
+
+
+def _first(tile: TileValue) -> Any:
+    if not isinstance(tile, Partial):
+        return tile.item()
+    return Poison(tile.undef.item()) if tile.undef.item() else tile.data.item()
+
+
+@op("*.read", keywords={"tile": "src", "tensor": "src", "indices": "offset"})
+def read(site: Site, src: Tensor | Tile, offset: Indices | Index) -> Plan:
+    indices, type = _indices(site, src, offset), ScalarType(src.type.dtype)
+    one, in_kernel = (1,) * len(indices), site.builder.in_kernel
+
+    def from_tensor(machine: Machine, view: View, at: Extents) -> Any:
+        cell = view.window(at, one)
+        return _first(cell.read(machine, site) if in_kernel else machine.read_on_host(cell, site))
+
+    def from_tile(tile: TileValue, at: Extents) -> Any:
+        data = tile.data if isinstance(tile, Partial) else tile
+        check_box("the tile", at, one, data.shape)
+        return Poison(int(tile.undef[at])) if isinstance(tile, Partial) and tile.undef[at] else data[at].item()
+
+    if isinstance(src.type, TileType):
+        return Plan(type, from_tile, [src, indices])
+    tensor: Any = src
+    return Plan(type, from_tensor, [src, indices], machine=True, reads=[tensor])
+
+
+@op("*.write", keywords={"tile": "dst", "tensor": "dst", "indices": "offset"}, updates=True)
+def write(site: Site, dst: Tensor | Tile, offset: Indices | Index, value: Scalar) -> Plan:
+    indices, dtype = _indices(site, dst, offset), dst.type.dtype
+    if not isinstance(value, Const) and value.type.dtype.is_float() != dtype.is_float():
+        site.fail(f"cannot write a {value.type} into {dst.type}; nothing is converted, so use pl.cast", "dtype")
+    one, in_kernel, stamp = (1,) * len(indices), site.builder.in_kernel, site.origin("the write")
+
+    def as_tile(element: Any) -> Partial:
+        undef = element.undef if isinstance(element, Poison) else 0
+        return Partial(np.full(one, 0 if undef else element, NUMPY[dtype]), one, np.full(one, undef, np.int32))
+
+    def to_tensor(machine: Machine, view: View, at: Extents, element: Any) -> None:
+        cell, tile = view.window(at, one), as_tile(element)
+        (machine.write_through_cache if in_kernel else machine.write_on_host)(cell, site)
+        cell.write(machine, site, tile.data, tile.undef, stamp)
+
+    inputs = [dst, indices, site.call("ir.element", value, dtype)]
+    if isinstance(dst.type, TileType):
+        return Plan(dst.type, lambda tile, at, element: paste(tile, as_tile(element), at), inputs, alias=dst)
+    tensor: Any = dst
+    return Plan(None, to_tensor, inputs, machine=True, writes=[tensor], gives=dst)
+
+
+@op("pl.dim tensor.dim")
+def dim(site: Site, tensor: Tensor | Tile, axis: int) -> Plan | Const:
+    if not -len(tensor.type.shape) <= axis < len(tensor.type.shape):
+        site.fail(f"{tensor.type} has no axis {axis}")
+    extent = tensor.type.shape[axis]
+    return Plan(INDEX, lambda view: view.shape[axis], [tensor]) if extent is None else Const(INDEX, extent)
+
+
+@op("pl.dump_tag tensor.dump_tag")
+def dump_tag(site: Site, tensor: Tensor) -> Tensor:
+    """It marks a tensor for the real runtime's dumps, and changes no result."""
+    return tensor
+
+
+def rearranged(move: Any, valid: Any) -> Any:
+    """The meaning of an op that only moves elements: `move` on data and origins alike, `valid` on the valid shapes."""
+
+    def tracked(*tiles: Partial) -> TileValue:
+        data: Data = move(*(tile.data for tile in tiles))
+        return settle(data, tuple(valid(*(tile.valid for tile in tiles))), move(*(tile.undef for tile in tiles)))
+
+    return either(move, tracked)

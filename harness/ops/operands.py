@@ -1,0 +1,143 @@
+"""What the annotation of a parameter accepts, and the binding of a call's arguments to parameters."""
+
+import inspect
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum, IntEnum
+from typing import Any
+
+from harness.core.dtypes import DataType
+from harness.core.names import did_you_mean
+from harness.ir import enums
+from harness.ir.nodes import Const, Expr
+from harness.ir.types import BOOL, FLOAT, INDEX, TASK_ID, ArrayType, ScalarType, TensorType, TileType
+from harness.ops.values import Fault
+
+Tile = Expr[TileType]  # At tensor level, a tensor in global memory is loaded to make one.
+Tensor = Expr[TensorType]
+Array = Expr[ArrayType]
+Scalar = Expr[ScalarType]
+Index = Expr[ScalarType]
+Indices = tuple[Expr[ScalarType], ...]
+Shape = tuple[int, ...]
+
+_REFUSED: Any = object()
+
+
+def constant(value: Any) -> Any:
+    """The Python value of a constant; anything else as it is."""
+    return value.value if isinstance(value, Const) else value
+
+
+def literal(value: Any) -> Any:
+    """The IR constant for a Python number, or for None, the empty task id; anything else as it is."""
+    if isinstance(value, bool):
+        return Const(BOOL, value)
+    if isinstance(value, numbers.Integral):
+        return Const(INDEX, int(value))
+    if isinstance(value, numbers.Real):
+        return Const(FLOAT, float(value))
+    return Const(TASK_ID, None) if value is None else value
+
+
+def describe(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(describe, value)) + "]"
+    value = constant(value)
+    if isinstance(value, Expr):
+        return f"a run-time {value.type}" if isinstance(value.type, ScalarType) else str(value.type)
+    return str(value) if isinstance(value, Enum) else repr(value)
+
+
+def _typed(kind: type) -> Callable[[Any], Any]:
+    return lambda value: value if isinstance(value, Expr) and isinstance(value.type, kind) else _REFUSED
+
+
+def _scalar(value: Any) -> Any:
+    return _REFUSED if value is None else _typed(ScalarType)(literal(value))
+
+
+def _index(value: Any) -> Any:
+    scalar = _scalar(value)
+    return scalar if scalar is not _REFUSED and scalar.type.dtype.is_int() else _REFUSED
+
+
+def _static(*kinds: type) -> Callable[[Any], Any]:
+    return lambda value: constant(value) if isinstance(constant(value), kinds) else _REFUSED
+
+
+def _extent(value: Any) -> Any:
+    extent = _static(numbers.Integral)(value)
+    return int(extent) if extent is not _REFUSED and extent > 0 else _REFUSED
+
+
+def _list_of(item: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def convert(value: Any) -> Any:
+        items = tuple(map(item, value)) if isinstance(value, list | tuple) else (_REFUSED,)
+        return _REFUSED if any(each is _REFUSED for each in items) else items
+
+    return convert
+
+
+def _member(kind: type[Enum]) -> Callable[[Any], Any]:
+    def convert(value: Any) -> Any:
+        value = constant(value)
+        if issubclass(kind, IntEnum) and type(value) is int and value in list(kind):
+            return kind(value)
+        return value if isinstance(value, kind) else _REFUSED
+
+    return convert
+
+
+KINDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "Tile": ("a tile", _typed(TileType)),
+    "Tensor": ("a tensor in global memory", _typed(TensorType)),
+    "Array": ("an array", _typed(ArrayType)),
+    "Scalar": ("a scalar", _scalar),
+    "Index": ("an integer", _index),
+    "Indices": ("a list of integers", _list_of(_index)),
+    "Shape": ("a list of positive compile-time integers", _list_of(_extent)),
+    "int": ("a compile-time integer", _static(numbers.Integral)),
+    "float": ("a compile-time number", _static(numbers.Real)),
+    "bool": ("True or False", _static(int)),
+    "str": ("a string", _static(str)),
+    "None": ("None", lambda value: None if value is None else _REFUSED),
+    "Any": ("anything", lambda value: value),
+    "DataType": ("a dtype", _member(DataType)),
+    **{
+        name: (f"a pl.{name}", _member(kind))
+        for name, kind in vars(enums).items()
+        if isinstance(kind, type) and issubclass(kind, Enum) and kind.__members__
+    },
+}
+
+
+def bind(
+    name: str,
+    signature: inspect.Signature,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    load: Callable[[Tensor], Tile] | None = None,
+) -> dict[str, Any]:
+    """Match a call to a signature whose annotations name `KINDS`, and convert each argument."""
+    for keyword in kwargs:
+        if keyword not in signature.parameters:
+            raise Fault("syntax", f"{name} has no keyword {keyword!r}{did_you_mean(keyword, signature.parameters)}")
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise Fault("syntax", f"{name}({', '.join(signature.parameters)}): {error}") from None
+    bound.apply_defaults()
+    converted = {}
+    for parameter, value in bound.arguments.items():
+        kinds = signature.parameters[parameter].annotation.split(" | ")
+        if load and "Tile" in kinds and "Tensor" not in kinds and KINDS["Tensor"][1](value) is not _REFUSED:
+            value = load(value)
+        for kind in kinds:
+            converted[parameter] = KINDS[kind][1](value)
+            if converted[parameter] is not _REFUSED:
+                break
+        else:
+            wanted = " or ".join(KINDS[kind][0] for kind in kinds if kind != "None")
+            raise Fault("syntax", f"{name}: `{parameter}` must be {wanted}, not {describe(value)}")
+    return converted

@@ -1,0 +1,71 @@
+"""Reductions along rows, which give [M, 1], and down columns, which give [1, N]. They see only the valid region."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from harness.core.dtypes import DataType
+from harness.ir.nodes import Plan
+from harness.ops.builder import Site
+from harness.ops.elementwise import arithmetic_in
+from harness.ops.operands import Tile
+from harness.ops.registry import Dtypes, dtypes, op
+from harness.ops.values import NUMPY, Data, Partial, TileValue, either, embed
+
+Reduce = Callable[[Data, int], Data]
+
+
+def _by(ufunc: np.ufunc) -> Reduce:
+    def reduce(data: Data, axis: int) -> Data:
+        if data.itemsize < 4 and data.dtype.kind not in "iu":
+            return reduce(data.astype(np.float32), axis).astype(data.dtype)
+        reduced: Data = ufunc.reduce(data, axis, data.dtype, None, True)
+        return reduced
+
+    return reduce
+
+
+def _place_of(find: Callable[..., Data]) -> Reduce:
+    return lambda data, axis: find(data, axis, keepdims=True).astype(np.int32)
+
+
+def _reduction(name: str, reduce: Reduce, allowed: Dtypes) -> None:
+    axis = -1 if name.startswith("row") else -2
+    gives_index = "arg" in name
+
+    @op(f"*.{name}", allowed, keywords={"tile": "input"})
+    def rule(site: Site, input: Tile, tmp_tile: Tile | None = None) -> Plan:
+        site.scratch(tmp_tile, optional=axis == -2 and not gives_index)
+        if len(input.type.shape) < -axis:
+            site.fail(f"{input.type} has no columns to reduce")
+        shape = list(input.type.shape)
+        shape[axis] = 1
+        dtype = DataType.INT32 if gives_index else input.type.dtype
+        origin = site.origin()
+        nothing = site.origin(f"{site.name} has nothing to reduce, as the valid region is empty")
+
+        def tracked(tile: Partial) -> TileValue:
+            data, undef = tile.corner()
+            if tile.valid[axis] == 0:
+                return embed(np.zeros_like(data.sum(axis, keepdims=True), NUMPY[dtype]), nothing, tuple(shape), origin)
+            return embed(reduce(data, axis), undef.max(axis, keepdims=True), tuple(shape), origin)
+
+        rounds = arithmetic_in(dtype) if name.endswith(("sum", "prod")) else None
+        return Plan(site.tile(dtype, shape), either(lambda data: reduce(data, axis), tracked), [input], rounds=rounds)
+
+
+_ROWS = "FP32 FP16 INT32 INT16"
+_COLUMNS = dtypes(_ROWS, a5="BF16 INT8 UINT8 UINT16 UINT32 INT64 UINT64")
+_reduction("row_sum", _by(np.add), dtypes(_ROWS, a5="INT64 UINT64"))
+_reduction("row_prod", _by(np.multiply), dtypes(_ROWS))
+_reduction("row_max", _by(np.maximum), dtypes(_ROWS, a5="INT8 UINT8 INT64 UINT64"))
+_reduction("row_min", _by(np.minimum), dtypes(_ROWS, a5="INT8 UINT8 INT64 UINT64"))
+_reduction("col_sum", _by(np.add), _COLUMNS)
+_reduction("col_prod", _by(np.multiply), _COLUMNS)
+_reduction("col_max", _by(np.maximum), _COLUMNS)
+_reduction("col_min", _by(np.minimum), _COLUMNS)
+for _axis in ("row", "col"):
+    _reduction(f"{_axis}_argmax", _place_of(np.argmax), dtypes(_ROWS))
+    _reduction(f"{_axis}_argmin", _place_of(np.argmin), dtypes(_ROWS))

@@ -1,0 +1,169 @@
+"""Scalar arithmetic, as C does it: integers wrap at their width, and division truncates towards zero."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from harness.core.dtypes import DataType
+from harness.ir.nodes import Const, Plan
+from harness.ir.types import BOOL, ScalarType
+from harness.ops.builder import Site
+from harness.ops.operands import Scalar
+from harness.ops.registry import op
+from harness.ops.values import NUMPY, Fault, Poison
+
+Number = Callable[..., Any]
+
+
+def converter(dtype: DataType) -> Number:
+    """The C conversion of a Python number to `dtype`."""
+    if dtype is DataType.BOOL:
+        return bool
+    if dtype.is_float():
+        element = NUMPY[dtype].type
+        return lambda value: float(element(value))
+    span = 1 << dtype.get_bit()
+    low = -(span >> 1) if dtype.is_signed_int() else 0
+    high = low + span
+
+    def to_integer(value: Any) -> int:
+        if type(value) is int:
+            return value if low <= value < high else (value - low) % span + low
+        if not (math.isfinite(value) and low - 1 < value < high):
+            raise Fault("dtype", f"{value} does not fit in {dtype}, so its conversion is undefined")
+        return int(value)
+
+    return to_integer
+
+
+def scalar_plan(dtype: DataType, compute: Number, *operands: Scalar) -> Plan | Const:
+    """`compute` on one or two scalars, folded now if they are constants."""
+    if all(isinstance(operand, Const) for operand in operands):
+        with np.errstate(all="ignore"):
+            return Const(ScalarType(dtype), compute(*(getattr(operand, "value") for operand in operands)))  # noqa: B009
+
+    def unary(a: Any) -> Any:
+        return a if type(a) is Poison else compute(a)
+
+    def binary(a: Any, b: Any) -> Any:
+        return a if type(a) is Poison else b if type(b) is Poison else compute(a, b)
+
+    return Plan(ScalarType(dtype), unary if len(operands) == 1 else binary, operands)
+
+
+def _quotient(a: Any, b: Any) -> Any:
+    if b == 0:
+        raise Fault("crash", f"{a} is divided by zero")
+    return a // b if (a < 0) == (b < 0) else -(-a // b)
+
+
+def _divide(a: Any, b: Any) -> float:
+    return float(np.float64(a) / b)
+
+
+def _shift(apply: Number) -> Number:
+    def shift(a: int, count: int) -> Any:
+        if not 0 <= count < 64:
+            raise Fault("dtype", f"a shift by {count} bits is undefined")
+        return apply(a, count)
+
+    return shift
+
+
+def _promote(lhs: Scalar, rhs: Scalar) -> DataType:
+    dtype = max(lhs.type.dtype, rhs.type.dtype, key=lambda each: (each.is_float(), each.get_bit()))
+    return DataType.INT32 if dtype is DataType.BOOL else dtype
+
+
+def _arithmetic(spellings: str, on_integers: Number, on_floats: Number | None) -> None:
+    @op(spellings)
+    def rule(site: Site, lhs: Scalar, rhs: Scalar) -> Plan | Const:
+        dtype = _promote(lhs, rhs)
+        compute = on_floats if dtype.is_float() else on_integers
+        if compute is None or DataType.TASK_ID in (lhs.type.dtype, rhs.type.dtype):
+            raise Fault("dtype", f"this operator takes integers, not {lhs.type} and {rhs.type}")
+        fit = converter(dtype)
+        return scalar_plan(dtype, lambda a, b: fit(compute(a, b)), lhs, rhs)
+
+
+_arithmetic("ir.plus", operator.add, operator.add)
+_arithmetic("ir.minus", operator.sub, operator.sub)
+_arithmetic("ir.times", operator.mul, operator.mul)
+_arithmetic("ir.over", _quotient, _divide)
+_arithmetic("ir.quotient", _quotient, None)
+_arithmetic("ir.remainder", lambda a, b: a - b * _quotient(a, b), None)
+_arithmetic("ir.power", lambda a, b: pow(a, b, 1 << 64) if b >= 0 else 0, lambda a, b: float(np.float64(a) ** b))
+_arithmetic("ir.bit_and", operator.and_, None)
+_arithmetic("ir.bit_or", operator.or_, None)
+_arithmetic("ir.bit_xor", operator.xor, None)
+_arithmetic("ir.shift_left", _shift(operator.lshift), None)
+_arithmetic("ir.shift_right", _shift(operator.rshift), None)
+_arithmetic("pl.min tile.min", min, min)
+_arithmetic("pl.max tile.max", max, max)
+
+
+def _predicate(name: str, compute: Number) -> None:
+    @op(f"ir.{name}")
+    def rule(site: Site, lhs: Scalar, rhs: Scalar) -> Plan | Const:
+        # A literal such as 0.1 meets an FP32 value as FP32.
+        lhs, rhs = (
+            site.call("ir.convert", each, each.type.dtype)
+            if isinstance(each, Const) and each.type.dtype.is_float()
+            else each
+            for each in (lhs, rhs)
+        )
+        return scalar_plan(BOOL.dtype, compute, lhs, rhs)
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    _predicate(_name, getattr(operator, _name))
+_predicate("both", lambda a, b: bool(a and b))
+_predicate("either", lambda a, b: bool(a or b))
+
+
+@op("ir.negate")
+def negate(site: Site, value: Scalar) -> Plan | Const:
+    fit = converter(value.type.dtype)
+    return scalar_plan(value.type.dtype, lambda a: fit(-a), value)
+
+
+@op("ir.convert")
+def convert(site: Site, value: Scalar, dtype: DataType) -> Plan | Const:
+    return scalar_plan(dtype, converter(dtype), value)
+
+
+@op("pl.const")
+def const(site: Site, value: float, dtype: DataType) -> Const:
+    return Const(ScalarType(dtype), converter(dtype)(value))
+
+
+@op("ir.element")
+def element(site: Site, value: Scalar, dtype: DataType) -> Plan | Const:
+    """A scalar as an element of a tile of `dtype`."""
+    if isinstance(value, Const) and dtype.is_int() and value.value % 1:
+        raise Fault("dtype", f"{value.value} is not a value of {dtype}; nothing is promoted, so use pl.cast")
+    make, fit = NUMPY[dtype].type, converter(dtype)
+    return scalar_plan(dtype, make if dtype.is_float() else lambda a: make(fit(a)), value)
+
+
+@op("ir.slot")
+def slot(site: Site, value: Scalar, dtype: DataType) -> Plan | Scalar:
+    """A task's argument: it travels in a 64-bit slot, whose low bytes the kernel reads as `dtype`."""
+    given = value.type.dtype
+    if given is dtype and not isinstance(value, Const):
+        return value
+    if isinstance(value, Const) and (dtype.is_float() or not given.is_float()):
+        return scalar_plan(dtype, converter(dtype), value)
+    if dtype is DataType.BOOL and not given.is_float():
+        return scalar_plan(dtype, lambda a: bool(a & 0xFF), value)
+    if given.is_float() == dtype.is_float():
+        return scalar_plan(dtype, converter(dtype), value)
+    sent, received = NUMPY[given] if given.is_float() else np.int64, NUMPY[dtype]
+    return scalar_plan(
+        dtype, lambda a: np.frombuffer(np.array(a, sent).tobytes().ljust(8, b"\0"), received)[0].item(), value
+    )

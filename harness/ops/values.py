@@ -1,0 +1,150 @@
+"""Values as ops see them at run time.
+
+A tile that is wholly valid and wholly defined is a bare NumPy array, and a defined scalar is a Python number. Anything
+else is `Tracked`. No op changes a tile in place.
+
+Undefined memory is tracked by *origin*: 0 for a defined element, else a number that says where it was born (the low
+`ORIGIN_BITS`) and which store, if any, last wrote it to global memory (the bits above).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.core.dtypes import DataType
+from harness.core.finding import Kind
+
+Data = NDArray[Any]
+Extents = tuple[int, ...]
+
+ORIGIN_BITS = 15
+BORN = (1 << ORIGIN_BITS) - 1
+
+NUMPY: dict[DataType, np.dtype[Any]] = {
+    **{t: np.dtype(t.value) for t in DataType if t.is_int() and t.get_bit() > 4 and t is not DataType.INDEX},
+    DataType.INDEX: np.dtype(np.int64),
+    DataType.BOOL: np.dtype(np.bool_),
+    DataType.FP64: np.dtype(np.float64),
+    DataType.FP32: np.dtype(np.float32),
+    DataType.FP16: np.dtype(np.float16),
+    DataType.BF16: np.dtype(ml_dtypes.bfloat16),
+    DataType.FP8E4M3FN: np.dtype(ml_dtypes.float8_e4m3fn),
+    DataType.FP8E5M2: np.dtype(ml_dtypes.float8_e5m2),
+    DataType.FP8E8M0: np.dtype(ml_dtypes.float8_e8m0fnu),
+    DataType.FP4: np.dtype(ml_dtypes.float4_e2m1fn),  # One element a byte here; packed in pairs on the host.
+}
+
+
+class Fault(Exception):
+    """Raised by a rule or by a running op. Whoever catches it knows the user's line."""
+
+    def __init__(self, kind: Kind, message: str, origin: int = 0) -> None:
+        super().__init__(message)
+        self.kind: Kind = kind
+        self.message = message
+        self.origin = origin
+        self.line: int | None = None  # Of the innermost expression, when the front end raises it.
+
+
+class Tracked:
+    __slots__ = ()
+
+
+class Partial(Tracked):
+    """A tile with a valid corner and the origin of each element, over its whole physical shape."""
+
+    __slots__ = ("data", "undef", "valid")
+
+    def __init__(self, data: Data, valid: Extents, undef: Data) -> None:
+        self.data, self.valid, self.undef = data, valid, undef
+
+    def corner(self) -> tuple[Data, Data]:
+        """The data and the origins of the valid region."""
+        where = corner(self.valid)
+        return self.data[where], self.undef[where]
+
+    def defined(self, role: str) -> Data:
+        """The data of the valid region, which is about to be used as `role` and so must be defined."""
+        data, undef = self.corner()
+        if undef.any():
+            raise Fault("uninitialized", f"undefined memory is used as {role}", int(undef.max()))
+        return data
+
+
+class Poison(Tracked):
+    """An undefined scalar. It spreads through arithmetic, and is a fault where it decides anything."""
+
+    __slots__ = ("undef",)
+
+    def __init__(self, undef: int) -> None:
+        self.undef = undef
+
+    def __bool__(self) -> NoReturn:
+        raise Fault("uninitialized", "an undefined value decides a branch", self.undef)
+
+    def _as_address(self, *_: object) -> NoReturn:
+        raise Fault("uninitialized", "an undefined value is used as an address, an extent or a bound", self.undef)
+
+    __index__ = __int__ = __lt__ = __le__ = __gt__ = __ge__ = __add__ = __radd__ = __sub__ = __rsub__ = _as_address
+    __mul__ = __rmul__ = __floordiv__ = __mod__ = _as_address
+
+
+TileValue = Data | Partial
+
+
+def corner(extents: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(map(slice, extents))
+
+
+def box(offsets: Sequence[int], extents: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(offset, offset + extent) for offset, extent in zip(offsets, extents, strict=True))
+
+
+def show_box(offsets: Sequence[int], extents: Sequence[int]) -> str:
+    return "[" + ", ".join(f"{where.start}:{where.stop}" for where in box(offsets, extents)) + "]"
+
+
+def check_box(what: str, offsets: Sequence[int], extents: Sequence[int], shape: Sequence[int]) -> None:
+    for offset, extent, limit in zip(offsets, extents, shape, strict=True):
+        if offset < 0 or extent < 0 or offset + extent > limit:
+            raise Fault("out-of-bounds", f"{show_box(offsets, extents)} lies outside {what}, of shape {list(shape)}")
+
+
+def check_valid(valid: Extents, shape: Extents) -> Extents:
+    if any(not 0 <= extent <= limit for extent, limit in zip(valid, shape, strict=True)):
+        raise Fault("out-of-bounds", f"the valid shape {list(valid)} does not fit in the shape {list(shape)}")
+    return valid
+
+
+def track(tile: TileValue) -> Partial:
+    return tile if isinstance(tile, Partial) else Partial(tile, tile.shape, np.zeros(tile.shape, np.int32))
+
+
+def settle(data: Data, valid: Extents, undef: Data) -> TileValue:
+    """The cheapest form of a tile."""
+    return data if valid == data.shape and not np.count_nonzero(undef) else Partial(data, valid, undef)
+
+
+def embed(data: Data, undef: Data | int, shape: Extents, origin: int) -> TileValue:
+    """A tile of `shape` whose valid corner is `data`. The rest is undefined, born at `origin`."""
+    whole, origins = np.zeros(shape, data.dtype), np.full(shape, origin, np.int32)
+    where = corner(data.shape)
+    whole[where], origins[where] = data, undef
+    return settle(whole, data.shape, origins)
+
+
+def either(plain: Callable[..., Any], tracked: Callable[..., Any]) -> Callable[..., Any]:
+    """The meaning of an op: `plain` when no input is tracked, and otherwise `tracked`, with its tiles as `Partial`."""
+
+    def run(*inputs: Any) -> Any:
+        for value in inputs:
+            if isinstance(value, Tracked):
+                return tracked(*[track(each) if isinstance(each, np.ndarray) else each for each in inputs])
+        return plain(*inputs)
+
+    return run

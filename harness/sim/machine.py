@@ -1,0 +1,208 @@
+"""The state of one run, and what lowered code calls to allocate tensors and to submit tasks."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from harness.core.finding import Finding
+from harness.ir.enums import FunctionType
+from harness.ir.nodes import Allocate, Launch, Loc
+from harness.ops.values import Extents, Fault, TileValue
+from harness.sim.graph import Agent, Graph, Task
+from harness.sim.memory import Buffer, View
+from harness.sim.races import Races
+from harness.sim.rings import HEAP_UNIT, Rings
+
+if TYPE_CHECKING:
+    from harness.ops.builder import Site
+
+MAX_TASKS = 4_000_000
+MAX_BLOCKS = 32_767
+MAX_TENSOR_BYTES = 16 << 30
+
+Slot = tuple[list[int], int]
+Wait = tuple[str, Callable[[], bool]]  # What a core waits for, in words, and whether it has come.
+
+
+class Submission(NamedTuple):
+    """What is known of a `Launch` before the run."""
+
+    launch: Launch
+    depth: int
+    manual: bool
+    cores: str  # "cube", "vector" or "mixed".
+
+
+class Kernel(NamedTuple):
+    run: Callable[..., Any]
+    kind: FunctionType
+    lanes: int
+    waits: bool
+
+
+@dataclass(eq=False)
+class Core:
+    """A kernel that is running beside others, and may wait for them."""
+
+    agent: Agent
+    lane: int
+    kernel: Kernel
+    steps: Generator[Wait, None, None]
+    peers: list[Core]  # All the cores of the launch.
+    shared: dict[Any, Any] = field(default_factory=dict)  # For the whole launch: pipes, flags and barriers.
+    wait: Wait | None = None
+
+
+class Deadlock(Exception):
+    def __init__(self, cores: list[Core]) -> None:
+        self.cores = cores
+
+
+class Machine:
+    def __init__(self, rings: Rings, timeout: float) -> None:
+        self.rings, self.graph = rings, Graph()
+        self.races = Races(self.graph)
+        self.timeout, self.deadline = timeout, time.monotonic() + timeout
+        self.found: dict[tuple[Loc, str], Finding] = {}
+        self.tasks = 0
+        self.agent = Agent(self.graph.task(set()))
+        self.blocks, self.lane = 1, 0
+        self.core: Core | None = None
+        self.slot: Slot = [], 0  # That of the newest task.
+        self._host: Task | None = None  # The orchestrator's last wait, which every later task follows.
+
+    def report(self, finding: Finding) -> None:
+        """Note a fault that does not stop the run, once for each line and kind."""
+        self.found.setdefault((Loc(finding.file or "", finding.line or 0), finding.kind), finding)
+
+    def expire(self) -> None:
+        raise Fault("timeout", f"the case was still running here after {self.timeout:g} s (see --case-timeout)")
+
+    def admit(self, loc: Loc, depth: int, edges: int = 0) -> Slot:
+        self.tasks += 1
+        if self.tasks > MAX_TASKS:
+            raise Fault("unsupported", f"the case submits more than {MAX_TASKS} tasks, which is the simulator's limit")
+        return self.rings.admit(loc, depth, edges)
+
+    def allocate(self, slot: Slot, owner: Task | None, node: Allocate, dtype: np.dtype[Any], shape: Extents) -> View:
+        size = math.prod(shape) * dtype.itemsize
+        if min(shape) < 0:
+            raise Fault("out-of-bounds", f"a tensor cannot have the shape {list(shape)}")
+        if size > MAX_TENSOR_BYTES:
+            limit = f"the simulator's limit is {MAX_TENSOR_BYTES >> 30} GiB a tensor"
+            raise Fault("unsupported", f"a tensor of shape {list(shape)} takes {size} bytes, and {limit}")
+        slot[0][slot[1]] += -(-size // HEAP_UNIT) * HEAP_UNIT
+        buffer = Buffer(node.result.name or "a kernel's result", np.zeros(shape, dtype), node.origin)
+        buffer.owner, buffer.manual_dep = owner, node.manual_dep
+        if node.fill is not None:
+            if self.rings.whole_graph:
+                raise Fault("unsupported", "host_build_graph cannot fill what it allocates: clear it in a kernel")
+            buffer.data.fill(node.fill)
+            buffer.undef = None
+        return View(buffer, buffer.data, 0, buffer.whole)
+
+    def submit(
+        self,
+        submission: Submission,
+        deps: Iterable[Any],
+        inputs: Sequence[View],
+        inouts: Sequence[View],
+        outputs: Sequence[View],
+        untracked: Sequence[View],
+    ) -> Task:
+        """Make a task, with the edges that the runtime gives it, and make it the one that is running."""
+        launch, depth, manual, cores = submission
+        graph = self.graph
+        after: set[Any] = set()
+        for dep in deps:
+            after.update(dep) if type(dep) is tuple else after.add(dep)
+        if not manual:
+            graph.look_up(inputs, after)
+            graph.look_up(inouts, after)
+            for view in (*outputs, *untracked):
+                after.add(view.buffer.owner)
+        after.discard(None)
+        edges = 0
+        for earlier in after:
+            edges += earlier.weight
+        if self._host:
+            after.add(self._host)
+        task = graph.task(after, launch, manual)
+        if not manual and (inouts or outputs):
+            graph.record(task, inouts, outputs)
+        self.slot = self.admit(launch.loc, depth, edges)
+        self.rings.ready[task.level, cores] += 1
+        self.agent = Agent(task)
+        return task
+
+    def run_blocks(self, launch: Launch, blocks: int, *parts: tuple[Kernel, tuple[Any, ...]]) -> None:
+        if not 0 <= blocks <= MAX_BLOCKS:
+            raise Fault("out-of-bounds", f"a launch has from 1 to {MAX_BLOCKS} blocks, not {blocks}")
+        if blocks == 0:
+            message = (
+                f"{launch.name!r} is launched with zero blocks; the real runtime refuses that, so guard the launch"
+            )
+            self.report(launch.loc.finding("out-of-bounds", message, "warning"))
+        task, self.blocks = self.agent.task, blocks
+        cores: list[Core] = []
+        shared: dict[Any, Any] = {}
+        for block in range(blocks):
+            if time.monotonic() > self.deadline:
+                self.expire()
+            self.agent = Agent(task, block)
+            for kernel, args in parts:
+                for self.lane in range(kernel.lanes):
+                    steps = kernel.run(self, *args)
+                    if kernel.waits:
+                        cores.append(Core(self.agent, self.lane, kernel, steps, cores, shared))
+        self._take_turns(cores)
+        self.blocks, self.lane, self.core = 1, 0, None
+
+    def _take_turns(self, cores: list[Core]) -> None:
+        while cores:
+            ready = [core for core in cores if core.wait is None or core.wait[1]()]
+            if not ready:
+                raise Deadlock(cores)
+            for core in ready:
+                if core.wait is None or core.wait[1]():
+                    self.core, self.agent, self.lane = core, core.agent, core.lane
+                    core.wait = next(core.steps, None)
+                    core.agent, core.lane = self.agent, self.lane
+                    if core.wait is None:
+                        cores = [other for other in cores if other is not core]
+
+    def write_through_cache(self, view: View, site: Site) -> None:
+        self.races.write_back(view, self.agent, site)
+
+    def read_on_host(self, view: View, site: Site) -> TileValue:
+        if view.buffer.whole is not None:
+            self._wait_on_host(view, set())
+        return view.read(self, site)
+
+    def write_on_host(self, view: View, site: Site) -> None:
+        """A write also waits for the readers of what a task produced."""
+        after: set[Task] = set()
+        self.graph.look_up([view], after)
+        region = view.region
+        if after and region:
+            after.update(agent.task for other in (region, *region.touching) for agent in other.readers or ())
+        self._wait_on_host(view, after)
+
+    def _wait_on_host(self, view: View, after: set[Task]) -> None:
+        self.graph.look_up([view], after)
+        if after and self.rings.whole_graph:
+            raise Fault(
+                "race",
+                f"host_build_graph runs the whole orchestrator before any task, so the orchestrator cannot touch "
+                f"{view.buffer.name!r}, which a task produces. Do this in a kernel, or use tensormap_and_ringbuffer",
+            )
+        if after or not self._host:
+            self._host = self.graph.task(after | {self._host} if self._host else after)
+            self._host.level -= 1
+        self.agent = Agent(self._host)

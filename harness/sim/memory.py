@@ -1,0 +1,173 @@
+"""Global memory: buffers, the views that kernels hold of them, and which elements are undefined."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from harness.ops.values import BORN, ORIGIN_BITS, Data, Extents, Fault, TileValue, box, check_box, settle
+from harness.sim.regions import Region, Regions
+
+if TYPE_CHECKING:
+    from harness.ops.builder import Site
+    from harness.sim.graph import Task
+    from harness.sim.machine import Machine
+
+
+class Buffer:
+    """One allocation.
+
+    `undef` is None when all of it is defined, one origin when all of it is undefined, and otherwise a flat array with
+    an origin for every `grain` bytes, of which `pending` are not 0.
+    """
+
+    __slots__ = ("data", "grain", "manual_dep", "name", "owner", "pending", "regions", "undef", "whole")
+
+    def __init__(self, name: str, data: Data, undef: int | None, writable: bool = True) -> None:
+        self.name, self.data = name, data
+        self.undef: int | Data | None = undef
+        self.grain, self.pending = data.itemsize, 0
+        self.whole = Region() if writable else None  # What nothing writes needs no records.
+        self.regions: Regions | None = None
+        self.owner: Task | None = None
+        self.manual_dep = False
+
+    def origins(self) -> Data:
+        if not isinstance(self.undef, np.ndarray):
+            self.undef = np.full(self.data.nbytes // self.grain, self.undef or 0, np.int32)
+            self.pending = int(np.count_nonzero(self.undef))
+        return self.undef
+
+    def refine(self, grain: int) -> None:
+        if isinstance(self.undef, np.ndarray):
+            self.undef = self.undef.repeat(self.grain // grain)
+            self.pending *= self.grain // grain
+        self.grain = grain
+
+
+class View:
+    """A strided window of a buffer, `start` bytes into it.
+
+    `shape` is that of `data`, unless the view hangs over the edge of its source. `valid` is None if all of it is.
+    """
+
+    __slots__ = ("buffer", "data", "region", "shape", "start", "valid")
+
+    def __init__(self, buffer: Buffer, data: Data, start: int = 0, region: Region | None = None) -> None:
+        self.buffer, self.data, self.start, self.region = buffer, data, start, region
+        self.shape: Extents = data.shape
+        self.valid: Extents | None = None
+
+    @property
+    def name(self) -> str:
+        whole = self.data.size == self.buffer.data.size
+        return f"tensor {self.buffer.name!r}" if whole else f"a view of {self.buffer.name!r}"
+
+    def window(self, at: Extents, extents: Extents) -> View:
+        data = self.data
+        if len(at) == 2:  # The common rank, spelt out for speed.
+            (row, column), (rows, columns), (height, width) = at, extents, data.shape
+            if 0 <= row <= row + rows <= height and 0 <= column <= column + columns <= width:
+                if rows == height and columns == width and self.valid is None:
+                    return self
+                down, across = data.strides
+                part = data[row : row + rows, column : column + columns]
+                return View(self.buffer, part, self.start + row * down + column * across)
+        check_box(self.name, at, extents, data.shape)
+        start = self.start + sum(offset * stride for offset, stride in zip(at, data.strides, strict=True))
+        return View(self.buffer, data[box(at, extents)], start)
+
+    def cut(self, at: Extents, wanted: Extents, clamp: bool) -> Extents:
+        """How much of a window is valid. Unless it may be clamped, it must lie inside this view."""
+        if 0 in wanted:
+            return wanted
+        if not clamp or min(at) < 0:
+            check_box(self.name, at, wanted, self.shape)
+        limits = self.valid or self.shape
+        return tuple(max(0, min(w, limit - offset)) for w, limit, offset in zip(wanted, limits, at, strict=True))
+
+    def overhang(self, at: Extents, extents: Extents, valid: Extents) -> View:
+        """A window that may run past this view's end, with its `valid` region."""
+        inside = tuple(min(max(offset, 0), limit) for offset, limit in zip(at, self.data.shape, strict=True))
+        held = tuple(min(e, limit - o) for e, limit, o in zip(extents, self.data.shape, inside, strict=True))
+        part = self.window(inside, held)
+        view = View(self.buffer, part.data, part.start, part.region)
+        view.shape, view.valid = extents, None if valid == extents == held else valid
+        return view
+
+    def with_axes(self, axes: Sequence[int]) -> View:
+        """The same elements with the axes in this order. An axis of 1 may be left out."""
+        dropped = [axis for axis in range(len(self.shape)) if axis not in axes]
+        if any((self.valid or self.shape)[axis] == 0 for axis in dropped):
+            raise Fault("out-of-bounds", f"an axis that is dropped from {self.name} has no valid element")
+        data = self.data.transpose([*dropped, *axes])[(0,) * len(dropped)]
+        view = View(self.buffer, data, self.start)
+        view.shape = tuple(self.shape[axis] for axis in axes)
+        view.valid = self.valid and tuple(self.valid[axis] for axis in axes)
+        return view
+
+    def reinterpreted(self, shape: Extents, dtype: np.dtype[Any]) -> View:
+        if min(shape) < 0 or math.prod(shape) * dtype.itemsize != self.data.nbytes:
+            raise Fault("out-of-bounds", f"{self.name}, of shape {list(self.shape)}, cannot be seen as {list(shape)}")
+        if not self.data.flags.c_contiguous:
+            raise Fault("syntax", f"{self.name} is not contiguous, so it cannot be given another shape")
+        if dtype.itemsize < self.buffer.grain:
+            self.buffer.refine(dtype.itemsize)
+        return View(self.buffer, self.data.reshape(-1).view(dtype).reshape(shape), self.start)
+
+    def _origins(self) -> Data:
+        """This view's part of the buffer's origins, with a last axis over the grains of each element."""
+        data, grain = self.data, self.buffer.grain
+        strides = [stride // grain * 4 for stride in data.strides]
+        shape = (*data.shape, data.itemsize // grain)
+        return np.ndarray(shape, np.int32, self.buffer.origins(), self.start // grain * 4, (*strides, 4))
+
+    def origins(self) -> Data | None:
+        """The origin of each element, or None if the whole buffer is defined."""
+        undef = self.buffer.undef
+        if undef is None:
+            return None
+        return np.full(self.data.shape, undef, np.int32) if isinstance(undef, int) else self._origins().max(-1)
+
+    def read(self, machine: Machine, site: Site) -> TileValue:
+        buffer, data = self.buffer, self.data
+        if buffer.whole is not None:
+            machine.races.read(self, machine.agent, site)
+            data = data.copy()
+        if buffer.undef is None:
+            return data
+        return settle(data, data.shape, self.origins())  # type: ignore[arg-type]
+
+    def write(self, machine: Machine, site: Site, data: Data, undef: Data | None, stamp: int) -> None:
+        """Store `data`. Undefined elements are stamped with this store, so that a report can name it."""
+        machine.races.write(self, machine.agent, site, data)
+        self._put(data, undef, stamp)
+
+    def add(self, machine: Machine, site: Site, data: Data, undef: Data | None, stamp: int) -> None:
+        machine.races.add(self, machine.agent, site)
+        before = self.origins()
+        undef = before if undef is None else undef if before is None else np.maximum(before, undef)
+        self._put(self.data + data.astype(self.data.dtype), undef, stamp)
+
+    def _put(self, data: Data, undef: Data | None, stamp: int) -> None:
+        buffer = self.buffer
+        self.data[...] = data
+        if undef is not None and np.count_nonzero(undef):
+            stamped = np.where(undef, undef & BORN | stamp << ORIGIN_BITS, 0)[..., None]
+        elif buffer.undef is None:
+            return
+        elif self.data.nbytes == buffer.data.nbytes:
+            buffer.undef = None
+            return
+        else:
+            stamped = None
+        origins = self._origins()
+        buffer.pending -= int(np.count_nonzero(origins))
+        origins[...] = 0 if stamped is None else stamped
+        if stamped is not None:
+            buffer.pending += int(np.count_nonzero(origins))
+        elif not buffer.pending:
+            buffer.undef = None

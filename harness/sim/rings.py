@@ -1,0 +1,158 @@
+"""Whether the task runtime's rings are large enough for the graph, and if not, the least size that is.
+
+`host_build_graph` frees nothing, so all of the graph must fit. `tensormap_and_ringbuffer` retires the tasks of a ring
+in order, each once its scope has closed; however fast the kernels are, everything since the oldest task of an open
+scope is still live. What fails even then is an error. What depends on timing is a warning.
+"""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from harness.core.finding import Finding
+from harness.core.rings import RING_COUNT, RingSizes
+from harness.ir.nodes import Loc
+
+HEAP_UNIT = 1024
+WRITER_RECORDS = 65536
+GRAPH_FAN_IN = 128
+GRAPH_READY_QUEUE = 8192
+
+
+@dataclass
+class Ring:
+    """For each task in order: where it was submitted, its heap bytes, its edges, and the oldest task still live."""
+
+    places: list[Loc] = field(default_factory=list)
+    heap: list[int] = field(default_factory=list)
+    edges: list[int] = field(default_factory=list)
+    oldest: list[int] = field(default_factory=list)
+    held_from: int = 0
+    held_by: int = -1  # The depth of the open scope that holds task `held_from`, or -1.
+
+
+def _power_of_two(least: int) -> int:
+    return max(4, 1 << (least - 1).bit_length())
+
+
+def _live_totals(ring: Ring, amounts: list[int]) -> list[int]:
+    """At each submit, the sum of `amounts` over the live tasks."""
+    totals, running = [], [0]
+    for oldest, amount in zip(ring.oldest, amounts, strict=True):
+        running.append(running[-1] + amount)
+        totals.append(running[-1] - running[oldest])
+    return totals
+
+
+def _heap_stalls_at(ring: Ring, size: int) -> int | None:
+    """The first task whose block finds no room. A block never straddles the end, nor closes the gap after a wrap."""
+    live: deque[tuple[int, int]] = deque()
+    top = tail = 0
+    for task, (block, oldest) in enumerate(zip(ring.heap, ring.oldest, strict=True)):
+        while live and live[0][0] < oldest:
+            tail = live.popleft()[1]
+        if not block:
+            continue
+        if top < tail:
+            if tail - top <= block:
+                return task
+        elif size - top < block:
+            if tail > block:
+                top = 0
+            elif not live and size >= block:
+                top = tail = 0
+            else:
+                return task
+        top += block
+        live.append((task, top))
+    return None
+
+
+def _least_heap(ring: Ring, floor: int) -> int:
+    """Blocks are whole units, so only whole units matter. Twice the live bytes and two blocks are always enough."""
+    enough = 2 * (floor + max(ring.heap))
+    step = max(HEAP_UNIT, (enough - floor) // 256 // HEAP_UNIT * HEAP_UNIT)
+    size = next((size for size in range(floor, enough, step) if _heap_stalls_at(ring, size) is None), enough)
+    while step > HEAP_UNIT:
+        step = max(HEAP_UNIT, step // 2 // HEAP_UNIT * HEAP_UNIT)
+        if size - step >= floor and _heap_stalls_at(ring, size - step) is None:
+            size -= step
+    return size
+
+
+class Rings:
+    def __init__(self, runtime: str, sizes: RingSizes) -> None:
+        self.runtime, self.sizes = runtime, sizes
+        self.whole_graph = runtime == "host_build_graph"
+        self.rings = [Ring() for _ in range(1 if self.whole_graph else RING_COUNT)]
+        self.ready: Counter[tuple[int, str]] = Counter()  # Tasks by their depth in the graph and their kind of core.
+        self._last = len(self.rings) - 1
+
+    def open_scope(self, depth: int) -> None:
+        """Whichever scope was open at this depth has closed."""
+        ring = self.rings[min(depth, self._last)]
+        if ring.held_by >= depth and not self.whole_graph:
+            ring.held_by = -1
+
+    def admit(self, loc: Loc, depth: int, edges: int) -> tuple[list[int], int]:
+        """Give a task a slot. Returns where to add its heap bytes."""
+        ring = self.rings[min(depth, self._last)]
+        index = len(ring.heap)
+        if ring.held_by < 0 or (ring.held_by > depth and not self.whole_graph):
+            ring.held_from, ring.held_by = index, depth
+        ring.places.append(loc)
+        ring.heap.append(0)
+        ring.edges.append(edges)
+        ring.oldest.append(ring.held_from)
+        return ring.heap, index
+
+    def findings(self, records: int, entry: Loc) -> Iterator[Finding]:
+        yield from self.sizes.findings
+        for number, ring in enumerate(self.rings):
+            if ring.places:
+                yield from self._exhausted(number, ring)
+        if not self.whole_graph:
+            return
+        if records > WRITER_RECORDS:
+            message = f"{self.runtime} holds {WRITER_RECORDS} writer records, and this graph leaves {records}"
+            yield entry.finding("ring", f"{message}. No setting raises that: use a manual scope, or fewer tasks")
+        (_, kind), crowd = (self.ready.most_common(1) or [((0, ""), 0)])[0]
+        if crowd > GRAPH_READY_QUEUE:
+            message = (
+                f"{crowd} {kind} tasks may be ready at once. Recent versions of {self.runtime} queue "
+                f"{GRAPH_READY_QUEUE} and fail past that (code 104): give each task more work, or chain them by `deps`"
+            )
+            yield entry.finding("ring", message, "warning")
+
+    def _exhausted(self, number: int, ring: Ring) -> Iterator[Finding]:
+        name = self.runtime if self.whole_graph else f"ring {number} of {self.runtime}"
+        why = "the whole graph must fit at once" if self.whole_graph else "nothing retires until its scope closes"
+
+        def first_past(totals: list[int], limit: int) -> Loc:
+            return next(place for place, total in zip(ring.places, totals, strict=True) if total > limit)
+
+        window, spare = self.sizes.task_window[number], 0 if self.whole_graph else 1
+        tasks = [task - oldest + 1 for task, oldest in enumerate(ring.oldest)]
+        if max(tasks) + spare > window:
+            message = f"the task window of {name} ran out: it is {window}, {max(tasks)} tasks are live, and {why}"
+            advice = f"Set ring_task_window to {_power_of_two(max(tasks) + spare)}"
+            yield first_past(tasks, window - spare).finding("ring", f"{message}. {advice}")
+
+        heap, live = self.sizes.heap[number], max(_live_totals(ring, ring.heap))
+        stall = _heap_stalls_at(ring, heap) if 2 * (live + max(ring.heap)) > heap else None
+        if stall is not None:
+            least = live if self.whole_graph else _least_heap(ring, live)
+            message = f"the heap of {name} ran out: it has {heap} bytes, {live} are live, and {why}"
+            advice = f"Set ring_heap to {least} (the real toolchain's RunConfig takes {_power_of_two(least)})"
+            yield ring.places[stall].finding("ring", f"{message}. {advice}")
+
+        if self.whole_graph:
+            if max(ring.edges) > GRAPH_FAN_IN:
+                message = f"a task waits for {max(ring.edges)} others, and {name} allows {GRAPH_FAN_IN}"
+                advice = "Join them in groups with pl.system.task_dummy"
+                yield first_past(ring.edges, GRAPH_FAN_IN).finding("ring", f"{message}. {advice}")
+            return
+        pool, edges = self.sizes.dep_pool[number], _live_totals(ring, ring.edges)
+        if max(edges) > pool:
+            message = f"the dependency pool of {name} runs out if the kernels lag: it is {pool}, for {max(edges)} edges"
+            yield first_past(edges, pool).finding("ring", f"{message}. Set ring_dep_pool to {max(edges)}", "warning")

@@ -1,0 +1,42 @@
+"""Says why elements of an output are undefined: nothing stored them, or what was stored was itself undefined."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from harness.core.finding import Finding
+from harness.ir.nodes import Program
+from harness.ops.values import BORN, ORIGIN_BITS, Data
+
+_SHOWN = 6
+
+
+def _boxes(mask: Data) -> Iterator[str]:
+    """Boxes that cover the mask exactly: runs of equal rows, each split in the same way along the other axes."""
+    rows = mask.reshape(len(mask), -1)
+    edges = [0, *(np.flatnonzero((rows[1:] != rows[:-1]).any(1)) + 1).tolist(), len(mask)]
+    for start, stop in zip(edges, edges[1:], strict=False):
+        if mask.ndim == 1 and mask[start]:
+            yield f"{start}:{stop}"
+        elif mask.ndim > 1 and rows[start].any():
+            yield from (f"{start}:{stop}, {rest}" for rest in _boxes(mask[start]))
+
+
+def show_ranges(mask: Data) -> str:
+    boxes = [f"[{box}]" for box, _ in zip(_boxes(mask), range(_SHOWN + 1), strict=False)]
+    return ", ".join(boxes[:_SHOWN]) + (" and more" if len(boxes) > _SHOWN else "")
+
+
+def explain(program: Program, name: str, origins: Data) -> list[Finding]:
+    findings = []
+    for origin in np.unique(origins[origins != 0]).tolist()[:_SHOWN]:
+        mask, born, stamp = origins == origin, program.origins[(origin & BORN) - 1], origin >> ORIGIN_BITS
+        which = f"{np.count_nonzero(mask)} of the {mask.size} elements of {name!r}"
+        if stamp:
+            store = program.origins[stamp - 1].loc
+            message = f"undefined memory reached {which}: {show_ranges(mask)}. It was born here, where {born.what}"
+            findings.append(born.loc.finding("uninitialized", f"{message}, and was stored at {store}"))
+        else:
+            message = f"nothing stored {which}: {show_ranges(mask)}. A card leaves stale memory there, as {born.what}"
+            findings.append(born.loc.finding("unwritten", message))
+    return findings
