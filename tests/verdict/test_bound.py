@@ -46,6 +46,14 @@ def test_any_order_of_a_sum_passes_and_a_dropped_term_fails(terms, how):
     assert "1 of 8 elements" in text(judged(ref, short.sum(-1)))
 
 
+def test_an_opaque_kernel_with_a_wide_output_may_not_drop_a_term_of_narrow_inputs():
+    x = randn(8, 4096, dtype=BF16)
+    x[:, 0] = 1
+    ref = reference_of(lambda x: x.float().sum(-1), x[:, 0].float(), x=x)
+    assert not errors(judged(ref, in_order(x), None))
+    assert "8 of 8" in text(judged(ref, in_order(x[:, 1:]), None))
+
+
 def test_one_missing_one_among_thirty_thousand_fails():
     x = torch.ones(1, 32768)
     assert errors(judged(reference_of(SUMS["sum"], x[:, 0], x=x), torch.tensor([32767.0]))) == ["mismatch"]

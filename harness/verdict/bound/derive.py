@@ -71,5 +71,6 @@ def _bound(ledger: Ledger, expected: Tensor, entry: Tensor | None, wide: Tensor 
     size = values.abs() + reach
     last = spacing(size, dtype)
     if precision.everywhere and precision.narrow is not None:
-        last = torch.maximum(last, spacing(size, precision.narrow))
+        halves = precision.narrow_unit / unit(precision.narrow)  # The golden did not round here, so not a whole ULP.
+        last = torch.maximum(last, spacing(size, precision.narrow) * (halves / 2))
     return torch.where(squares > 0, reach + last, 0.0).nan_to_num_(0.0, 0.0)

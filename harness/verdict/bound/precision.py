@@ -75,7 +75,9 @@ def grant(
         narrow = max((dtype for dtype in dtypes if dtype.itemsize > 1), key=unit, default=base)
         if unit(narrow) <= unit(base):
             return Precision(base, length)
-        return Precision(base, length, narrow, unit(narrow), everywhere=True, narrow_chain=2)
+        # The parts of a split sum meet in the output, so they are narrow only if that is.
+        chain = 2 if any(t.dtype == narrow for t in outputs) else 0
+        return Precision(base, length, narrow, unit(narrow), everywhere=True, narrow_chain=chain)
     refused = too_coarse(roundings, tensors)
     sites = [r for r in dict.fromkeys(roundings) if r not in refused and _unit(r.dtype) > unit(base)]
     spare = list(sites)

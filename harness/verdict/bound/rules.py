@@ -21,6 +21,7 @@ _WHOLE_NUMBERS = "floor ceil trunc round sign sgn floor_divide"
 # Accurate relative to the result. Any other function may be built as one minus something, or reduce its argument.
 _RELATIVE = "sqrt rsqrt reciprocal pow leaky_relu _prelu_kernel ldexp hypot div"
 _EXPONENTIAL = "exp exp2 sigmoid silu"  # Computed as 2 ** (x * log2(e)), whose product rounds.
+_POLYNOMIAL = 16  # A fitted function, such as torch's own GELU, is off by about four units.
 
 
 def _square(x: Any) -> Tensor:
@@ -104,19 +105,19 @@ def _selection(call: Call) -> Tensor | None:
 def _function(call: Call) -> Tensor | None:
     """Any other function of single elements."""
     errors = {name: call.ledger.operand(x, "operand") for name, x in _tensors(call).items()}
-    step = call.ledger.precision.step
+    step, unit = call.ledger.precision.step, call.ledger.precision.unit
     if not is_real(call.result.dtype) or call.name in _WHOLE_NUMBERS.split():
         return _response(call, errors)
     if call.name in _RELATIVE.split():
         return call.rounded(total(_response(call, errors), _square(call.result) * step**2), times=8)
     if call.name in _EXPONENTIAL.split():
-        errors["self"] = total(errors["self"], _square(call.first) * call.ledger.precision.unit**2)
+        errors["self"] = total(errors["self"], _square(call.first) * unit**2)
         return call.rounded(total(_response(call, errors), _square(call.result) * 3 * step**2), times=8)
     # A logarithm or a square of a huge argument does not suffer from its size, as a sine or a remainder does.
     size = _square(call.result) if call.name.startswith("log") else _square(call.first) + _square(call.result)
     if call.name in ("tanh", "erf", "erfc", "atan"):
         size = size.clamp(max=1)
-    own = (size + (call.name not in ("fmod", "remainder", "gelu"))) * step**2
+    own = (size + (call.name not in ("fmod", "remainder", "gelu"))) * (step**2 + _POLYNOMIAL * unit**2)
     return call.rounded(total(_response(call, errors), own), times=8)
 
 
@@ -206,7 +207,7 @@ def _layer_norm(call: Call) -> Tensor:
 
 def _add_matmul(call: Call) -> Tensor:
     bias, a, b = map(_wide, list(call.arguments.values())[:3])
-    scaled = a @ b if call.get("alpha", 1) == 1 else (a @ b) * call["alpha"]
+    scaled: Tensor = a @ b if call.get("alpha", 1) == 1 else (a @ b) * call["alpha"]
     return torch.add(scaled, bias * call.get("beta", 1)) if call.get("beta", 1) else scaled
 
 
@@ -218,7 +219,7 @@ def _attention(call: Call) -> Tensor:
         scores = scores + call["attn_mask"]
     if call.get("is_causal"):
         scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
-    return scores.softmax(-1) @ v
+    return torch.softmax(scores, -1) @ v
 
 
 _ROWS: dict[str, Rule] = {
