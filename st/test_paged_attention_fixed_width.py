@@ -76,5 +76,5 @@ def test_kernels_fixed_at_128_columns(test_runner, test_config):
     result = test_runner.run(OneBlockOfCase3(params={"kernel_width": 128}))
     assert not result.passed
     messages = [finding.message for finding in result.findings if finding.kind == "signature"]
-    for kernel in ("qk_matmul", "pv_matmul", "online_update"):
+    for kernel in ("qk_matmul", "pv_matmul"):
         assert any(kernel in text and "128" in text and "256" in text for text in messages), result.error

@@ -63,11 +63,12 @@ def pytest_configure(config: pytest.Config) -> None:
 def test_config(pytestconfig: pytest.Config) -> RunConfig:
     """The command line's settings, as a RunConfig."""
     chosen = settings(pytestconfig)
+    config = replace(chosen.config)
     if "pypto" in chosen.engines.values():  # Tests hand it to the real toolchain's kernels.
         from harness.engines.toolchain.builds import with_toolchain_enums
 
-        return replace(chosen.config, **with_toolchain_enums(chosen.config))
-    return replace(chosen.config)
+        vars(config).update(with_toolchain_enums(config))
+    return config
 
 
 @pytest.fixture(scope="session")

@@ -1,1 +1,1 @@
-"""The parts of the `pypto` engine. All that they call of PyPTO is listed in docs/toolchain.md."""
+"""The parts of the `pypto` engine."""

@@ -38,7 +38,8 @@ def with_toolchain_enums(config: RunConfig) -> dict[str, Any]:
     strategies = import_module("pypto.ir.pass_manager").OptimizationStrategy
     planners = import_module("pypto.pypto_core.passes").MemoryPlanner
     planner = None if config.memory_planner is None else planners[config.memory_planner.name]
-    return {"strategy": strategies[config.strategy.name], "memory_planner": planner}
+    backend = import_module("pypto.backend").BackendType[config.backend_type.name]
+    return {"strategy": strategies[config.strategy.name], "memory_planner": planner, "backend_type": backend}
 
 
 def build(program: Any, config: RunConfig) -> Path:

@@ -1,0 +1,259 @@
+"""Tests of the pypto engine that need the fake as `pypto`. test_pypto_engine.py runs them in a process of their own."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+import pypto.language as pl
+import pytest
+import torch
+from pypto.backend import BackendType
+from pypto.pypto_core.passes import MemoryPlanner
+from pypto.runtime import RunConfig as ToolchainConfig
+
+from harness import DataType, PTOTestCase, RunConfig, ScalarSpec, TensorSpec, TestRunner
+from harness.devices import Device, discovery, pool
+from harness.engines.toolchain import builds
+
+
+def scaling(rows, first_row=0):
+    @pl.program
+    class Scaling:
+        @pl.function(type=pl.FunctionType.InCore)
+        def scale(
+            self,
+            x: pl.Tensor[[rows, 32], pl.FP32],
+            y: pl.Out[pl.Tensor[[rows, 32], pl.FP32]],
+            factor: pl.Scalar[pl.FP32],
+        ):
+            tile = pl.load(x, [first_row, 0], [rows, 32])
+            pl.store(pl.mul(tile, factor), [0, 0], y)
+
+        @pl.function(type=pl.FunctionType.Orchestration)
+        def entry(
+            self,
+            x: pl.Tensor[[rows, 32], pl.FP32],
+            y: pl.Out[pl.Tensor[[rows, 32], pl.FP32]],
+            factor: pl.Scalar[pl.FP32],
+        ):
+            self.scale(x, y, factor)
+
+    return Scaling
+
+
+class Scale(PTOTestCase):
+    def __init__(self, rows=16, spec_rows=None, expected=3, first_row=0, **settings):
+        super().__init__(**settings)
+        self.rows, self.shape, self.expected, self.first_row = rows, [spec_rows or rows, 32], expected, first_row
+
+    def define_tensors(self):
+        return [
+            TensorSpec("x", self.shape, DataType.FP32, init_value=torch.randn),
+            TensorSpec("y", self.shape, DataType.FP32, is_output=True),
+        ]
+
+    def define_scalars(self):
+        return [ScalarSpec("factor", 3)]
+
+    def get_program(self):
+        return scaling(self.rows, self.first_row)
+
+    def compute_expected(self, tensors, params=None):
+        tensors["y"][:] = self.expected * tensors["x"]
+
+
+@pytest.fixture(autouse=True)
+def calls(monkeypatch, tmp_path):
+    """A host with two cards and an empty cache. Gives the calls that the toolchain has had, by name."""
+    cards = tuple(Device("ascend", index, "Ascend910B3", "a2a3", f"fake-{os.getpid()}-{index}") for index in (0, 1))
+    monkeypatch.setattr(discovery, "discover", lambda family: (cards, ""))
+    monkeypatch.setattr(pool, "ask_driver", lambda *question: [])
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    log = tmp_path / "calls"
+    log.touch()
+    monkeypatch.setenv("FAKE_LOG", str(log))
+    return lambda name: [call for call in map(json.loads, log.read_text().splitlines()) if call["call"] == name]
+
+
+def run(case=None, **settings):
+    return TestRunner(RunConfig(**settings)).run(case or Scale())
+
+
+def kinds(result):
+    return [finding.kind for finding in result.findings]
+
+
+def test_a_case_runs_in_the_worker_on_the_card_that_was_asked_for(calls):
+    done = TestRunner(RunConfig(platform="a2a3", device_ids=(1,), aicpu_thread_num=3)).run_case(Scale())
+    assert done.result.passed, done.result.error
+    assert done.execution.device.startswith("ascend:1")
+    assert done.inputs["x"].all()
+    (launch,) = calls("execute")
+    assert (launch["platform"], launch["device_id"], launch["threads"]) == ("a2a3", 1, 3)
+    assert launch["scalars"] == ["c_float"]  # The parameter's type, not the spec's default of int64.
+    assert launch["pid"] != os.getpid()
+
+
+def test_launches_are_timed_by_the_cards_clock_where_there_is_one(calls):
+    for platform, clock, seconds in ("a2a3", "device", 40e-6), ("a2a3sim", "host", 900e-6):
+        done = TestRunner(RunConfig(platform=platform, device_ids=(1,))).run_case(Scale())
+        times = done.compiled.time_launches(done.inputs, rounds=3, warmup=2)
+        assert (times.clock, times.seconds) == (clock, [seconds] * 3)
+    assert (calls("benchmark")[0]["device_id"], calls("benchmark")[0]["warmup"]) == (1, 2)
+
+
+def test_a_wrong_result_is_a_mismatch():
+    assert kinds(run(Scale(expected=4))) == ["mismatch"]
+
+
+def test_everything_is_compiled_before_the_card_is_taken(calls, monkeypatch):
+    from harness.devices import locks
+
+    try_lock, seen = locks.try_lock, []
+    monkeypatch.setattr(locks, "try_lock", lambda name: seen.append(len(calls("assemble"))) or try_lock(name))
+    assert run(platform="a2a3").passed
+    assert seen == [1]
+
+
+def test_a_jit_function_is_specialised_for_the_specs(calls):
+    @pl.jit
+    def double(x, y): ...
+
+    class Double(Scale):
+        define_scalars = PTOTestCase.define_scalars
+
+        def get_program(self):
+            return double
+
+    assert all(run(Double(rows, expected=2)).passed for rows in (16, 32, 16))
+    assert len(calls("compile")) == 2
+
+
+def test_codegen_only_needs_no_assembler_and_runs_nothing(calls, monkeypatch):
+    monkeypatch.setenv("FAKE_NO_PTOAS", "1")
+    assert run(codegen_only=True).passed
+    assert [call["skip_ptoas"] for call in calls("compile")] == [True]
+    assert not calls("assemble") and not calls("execute")
+    refused = run()
+    assert kinds(refused) == ["unsupported"] and "ptoas" in refused.error
+    monkeypatch.delenv("FAKE_NO_PTOAS")
+    assert run().passed
+    assert [call["skip_ptoas"] for call in calls("compile")] == [True, False]
+
+
+def test_builds_are_cached_by_content_platform_and_settings(calls, monkeypatch):
+    def compiles(case=None, **settings):
+        before = len(calls("compile"))
+        assert run(case, codegen_only=True, **settings).passed
+        return len(calls("compile")) > before
+
+    assert compiles()
+    assert not compiles() and not compiles(seed=5, ring_heap=4096)
+    assert compiles(Scale(rows=32))
+    assert compiles(platform="a5sim") and compiles(platform="a2a3")
+    assert compiles(runtime="host_build_graph")
+    assert compiles(Scale(memory_planner=MemoryPlanner.PTOAS)) and calls("compile")[-1]["planner"] == "PTOAS"
+    monkeypatch.setenv("PYPTO_VERIFY_LEVEL", "none")
+    assert compiles()
+
+
+def test_a_changed_toolchain_does_not_get_the_old_build(calls, monkeypatch, tmp_path):
+    (source := tmp_path / "pypto" / "passes.py").parent.mkdir()
+    monkeypatch.setattr(builds, "toolchain_folder", lambda: source.parent)
+    for text in ("before", "and after"):
+        source.write_text(text)
+        builds._toolchain_version.cache_clear()
+        assert run(codegen_only=True).passed
+    assert len(calls("compile")) == 2
+
+
+def test_a_build_that_nothing_uses_is_removed(calls):
+    assert run(codegen_only=True).passed and run(Scale(rows=32), codegen_only=True).passed
+    old, new = (Path(call["folder"]) for call in calls("compile"))
+    os.utime(old / ".complete", (time.time() - (builds.KEPT_DAYS + 1) * 86400,) * 2)
+    builds._cache.cache_clear()
+    assert run(Scale(rows=32), codegen_only=True).passed
+    assert new.exists() and not old.exists()
+
+
+def test_a_failed_build_is_a_finding_and_is_not_cached(monkeypatch):
+    monkeypatch.setenv("FAKE_COMPILER", "Vec needs 9 bytes, which exceeds the limit")
+    for _ in range(2):
+        (finding,) = run().findings
+        assert (finding.kind, finding.file) == ("capacity", __file__)
+    monkeypatch.delenv("FAKE_COMPILER")
+    assert run().passed
+
+
+def test_kept_output_and_traces_go_where_the_user_said(calls, tmp_path):
+    assert run(enable_pmu=2, save_kernels_dir=str(tmp_path / "kept")).passed
+    (launch,) = calls("execute")
+    assert launch["pmu"] == 2 and Path(launch["folder"]).parent == tmp_path / "kept"
+
+
+def test_a_spec_that_disagrees_never_reaches_the_card(calls):
+    result = run(Scale(spec_rows=8))
+    assert kinds(result) == ["signature"] * 2 and "[16, 32]" in result.error
+    too_few = Scale()
+    too_few.scalar_specs = []
+    assert "takes 1 scalar(s) (factor)" in run(too_few).error
+    assert not calls("execute")
+
+
+def test_ring_sizes_reach_the_runtime_for_their_case_alone(calls, monkeypatch):
+    monkeypatch.setenv("PTO2_RING_HEAP", "2048")
+    assert run(ring_task_window=64, ring_heap=[0, 5000, 0, 0]).passed
+    assert run(runtime="host_build_graph", ring_heap=[5000, 1024, 1024, 1024]).passed
+    assert run().passed
+    assert [call["rings"] for call in calls("execute")] == [
+        {"PTO2_RING_TASK_WINDOW": "64", "PTO2_RING_HEAP": "2048,5000,2048,2048"},
+        {"PTO2_RING_HEAP": "5000"},
+        {"PTO2_RING_HEAP": "2048"},
+    ]
+
+
+def test_each_runtime_gets_a_process_of_its_own(calls):
+    for runtime in ("tensormap_and_ringbuffer", "tensormap_and_ringbuffer", "host_build_graph"):
+        assert run(runtime=runtime).passed
+    first, second, third = (call["pid"] for call in calls("execute"))
+    assert first == second != third
+    assert [call["runtime"] for call in calls("compile")] == ["TENSORMAP_AND_RINGBUFFER", "HOST_BUILD_GRAPH"]
+
+
+def test_a_fault_on_the_card_costs_one_case(monkeypatch):
+    for fault, kind, words in [
+        ("raise:run failed with code 507018", "device", "AI CPU"),
+        ("raise:run failed with code -2", "ring", "ring_heap"),
+        ("abort:Scope Deadlock Detected", "ring", "ring_task_window"),
+        ("abort:", "crash", "SIGABRT"),
+        ("hang", "timeout", "0.3 s"),
+        ("no runtime", "unsupported", "simpler"),
+    ]:
+        monkeypatch.setenv("FAKE_DEVICE", fault)
+        (finding,) = run(platform="a2a3", case_timeout=0.3 if fault == "hang" else 60).findings
+        assert (finding.kind, finding.file) == (kind, __file__) and words in finding.message, finding
+        monkeypatch.delenv("FAKE_DEVICE")
+        assert run(platform="a2a3").passed
+
+
+def test_a_case_may_use_the_toolchains_own_config_and_enums(calls):
+    assert run(Scale(expected=3.01, config=ToolchainConfig(rtol=0.01)), platform="a2a3").passed
+    assert run(Scale(backend_type=BackendType.Ascend950)).passed
+    assert [call["platform"] for call in calls("execute")] == ["a2a3", "a5sim"]
+
+
+def test_simulated_findings_stand_beside_a_failure(test_runner, monkeypatch):
+    assert test_runner.run(Scale()).passed
+    monkeypatch.setenv("FAKE_DEVICE", "raise:run failed with code 507015")
+    result = test_runner.run(Scale(first_row=8))
+    real, simulated = result.findings
+    assert (real.kind, real.severity) == ("device", "error")
+    assert (simulated.kind, simulated.severity, simulated.file) == ("out-of-bounds", "warning", __file__)
+    assert "[out-of-bounds] simulated: " in result.error and "tile = pl.load(x, [first_row, 0]" in result.error
+
+
+def test_a_failure_that_the_simulator_does_not_see_is_still_a_failure(test_runner, monkeypatch):
+    monkeypatch.setenv("FAKE_DEVICE", "raise:run failed with code 507015")
+    result = test_runner.run(Scale())
+    assert not result.passed and "Simulated on the embedded engine: it passes there" in result.error

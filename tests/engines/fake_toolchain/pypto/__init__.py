@@ -1,0 +1,199 @@
+"""A fake of what the pypto engine calls in PyPTO e2d0f78ae. test_pypto_engine.py holds its signatures to the real ones.
+
+It compiles nothing, and its device computes `y = factor * x`. FAKE_COMPILER and FAKE_DEVICE make either one fail.
+Each call is appended to the file FAKE_LOG.
+"""
+
+import enum
+import inspect
+import json
+import os
+import sys
+import time
+import types
+from pathlib import Path
+
+BackendType = enum.Enum("BackendType", "Ascend910B Ascend950")
+FunctionType = enum.Enum("FunctionType", "Opaque Orchestration InCore")
+MemoryPlanner = enum.Enum("MemoryPlanner", "PYPTO DSA_RP PTOAS")
+OptimizationStrategy = enum.Enum("OptimizationStrategy", "Default")
+RuntimeKind = enum.Enum("RuntimeKind", "TENSORMAP_AND_RINGBUFFER HOST_BUILD_GRAPH")
+_architecture = []
+
+
+def _log(call, **facts):
+    with open(os.environ["FAKE_LOG"], "a") as log:
+        print(json.dumps({"call": call, "pid": os.getpid(), **facts}), file=log)
+
+
+class Function:
+    def __init__(self, function, kind, types_by_name):
+        self.name, self.func_type, self.attrs = function.__name__, kind, {}
+        code = function.__code__
+        self.span = types.SimpleNamespace(filename=code.co_filename, begin_line=code.co_firstlineno)
+        self.params = [types.SimpleNamespace(name_hint=name, type=kind) for name, kind in types_by_name.items()]
+        self.text = inspect.getsource(function) + repr(types_by_name)
+
+
+class Program:
+    def __init__(self, functions, name, span):
+        self.functions, self.name, self.span = {function.name: function for function in functions}, name, span
+
+
+class JITFunction:
+    def __init__(self, function):
+        self._func = function
+
+    def _bind_args(self, args, kwargs):
+        arguments = inspect.signature(self._func).bind(*args, **kwargs).arguments
+        tensors = {name: value for name, value in arguments.items() if hasattr(value, "shape")}
+        return list(arguments), arguments, tensors, {}, {}, {}
+
+    def _compile_to_program(self, tensor_meta, scalar_values, scalar_dtypes, per_func_dyn, pl):
+        kinds = {name: pl.Tensor[tensor.shape, pl.FP32] for name, tensor in tensor_meta.items()}
+        entry = Function(self._func, FunctionType.Orchestration, kinds)
+        return Program([entry], f"_jit_{entry.name}", entry.span)
+
+
+class PassContext:
+    @staticmethod
+    def current():
+        return None
+
+
+class RunConfig:
+    def __init__(self, platform="a2a3sim", device_id=0, rtol=1e-5, atol=1e-5, *, aicpu_thread_num=None):
+        self.platform, self.device_id, self.rtol, self.atol = platform, device_id, rtol, atol
+
+
+class CompiledProgram:
+    @classmethod
+    def from_dir(cls, output_dir, *, platform=None, backend_type=None):
+        assert (output_dir / "kernel_config.py").exists()
+        return cls()
+
+
+def runtime_kind_from_name(name):
+    return RuntimeKind[name.upper()]
+
+
+def serialize(node):
+    return repr([function.text for function in node.functions.values()]).encode()
+
+
+def find_ptoas_binary():
+    return None if os.environ.get("FAKE_NO_PTOAS") else sys.executable
+
+
+def reset_for_testing():
+    _architecture.clear()
+
+
+def compile(
+    program,
+    output_dir=None,
+    strategy=None,
+    dump_passes=True,
+    backend_type=None,
+    skip_ptoas=False,
+    verification_level=None,
+    diagnostic_phase=None,
+    disabled_diagnostics=None,
+    memory_planner=None,
+    enable_pypto_l0c_double_buffer=None,
+    profiling=False,
+    platform=None,
+    distributed_config=None,
+    analyze_auto_scopes_for_deps=False,
+    emit_source_loc=None,
+    dump_ptoas_passes=False,
+    runtime=None,
+):
+    _architecture.append(platform.removesuffix("sim"))
+    assert len(set(_architecture)) == 1, "the backend is already set"
+    assert isinstance(strategy, OptimizationStrategy) and isinstance(memory_planner, MemoryPlanner | None)
+    planner = memory_planner and memory_planner.name
+    _log("compile", platform=platform, runtime=runtime.name, skip_ptoas=skip_ptoas, planner=planner, folder=output_dir)
+    Path(output_dir).mkdir(exist_ok=True)
+    Path(output_dir, "kernel_config.py").touch()
+    if message := os.environ.get("FAKE_COMPILER"):
+        raise ValueError(message)
+
+
+def _patch_orchestration_headers(work_dir):
+    assert (work_dir / "kernel_config.py").exists()
+
+
+def compile_and_assemble(work_dir, platform):
+    _log("assemble", folder=str(work_dir), platform=platform)
+    if os.environ.get("FAKE_DEVICE") == "no runtime":
+        raise ModuleNotFoundError("No module named 'simpler'")
+
+
+class _DfxOpts:
+    def __init__(
+        self, enable_chip_swimlane=0, enable_dump_args=0, enable_pmu=0, enable_dep_gen=False, enable_scope_stats=False
+    ):
+        self.enable_pmu = enable_pmu
+
+
+def execute_compiled(
+    work_dir, args, *, platform, device_id, dfx=None, level=2, aicpu_thread_num=None, analyze_auto_scopes_for_deps=False
+):
+    x, y, *scalars = args
+    _log(
+        "execute",
+        folder=str(work_dir),
+        platform=platform,
+        device_id=device_id,
+        threads=aicpu_thread_num,
+        pmu=dfx.enable_pmu,
+        scalars=[type(scalar).__name__ for scalar in scalars],
+        rings={name: value for name, value in os.environ.items() if name.startswith("PTO2_RING_")},
+    )
+    match os.environ.get("FAKE_DEVICE", "").partition(":"):
+        case "raise", _, message:
+            raise RuntimeError(message)
+        case "abort", _, message:
+            print(message, file=sys.stderr)
+            os.abort()
+        case "hang", _, _:
+            time.sleep(600)
+    y.copy_(x * (scalars[0].value if scalars else 2))
+    x.zero_()  # The case's own tensors must not see this.
+
+
+def benchmark(
+    compiled,
+    args,
+    *,
+    rounds=100,
+    warmup=3,
+    platform=None,
+    device_id=None,
+    config=None,
+    persistent=False,
+    reset_persistent_windows=None,
+):
+    _log("benchmark", device_id=config.device_id, warmup=warmup)
+    on_card = not config.platform.endswith("sim")
+    return types.SimpleNamespace(device_wall_us=[40.0 * on_card] * rounds, host_wall_us=[900.0] * rounds)
+
+
+MODULES = {
+    "backend": ["BackendType", "reset_for_testing"],
+    "backend._ptoas_locate": ["find_ptoas_binary"],
+    "ir": ["Function", "FunctionType", "Program", "compile", "serialize"],
+    "ir.compiled_program": ["CompiledProgram"],
+    "ir.pass_manager": ["OptimizationStrategy"],
+    "jit.decorator": ["JITFunction"],
+    "pypto_core": [],
+    "pypto_core.passes": ["MemoryPlanner", "PassContext", "RuntimeKind", "runtime_kind_from_name"],
+    "runtime": ["RunConfig", "benchmark"],
+    "runtime.runner": ["_DfxOpts", "_patch_orchestration_headers", "execute_compiled"],
+    "runtime.device_runner": ["compile_and_assemble"],
+}
+RunConfig.__module__ = f"{__name__}.runtime.runner"
+for _path, _names in MODULES.items():
+    _module = sys.modules[f"{__name__}.{_path}"] = types.ModuleType(f"{__name__}.{_path}")
+    vars(_module).update({name: globals()[name] for name in _names}, __file__=__file__)

@@ -1,0 +1,55 @@
+"""The pypto engine, against the fake in fake_toolchain/. Where the real toolchain is installed, against that too."""
+
+import ast
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from harness.standin import real_toolchain_present
+
+FAKE = Path(__file__).with_name("fake_toolchain")
+ROOT = Path(__file__).parents[2]
+SCENARIOS = FAKE / "engine_scenarios.py"
+needs_toolchain = pytest.mark.skipif(not real_toolchain_present(), reason="the real PyPTO is not installed")
+
+
+def run_pytest(folder, *arguments, **variables):
+    """What each test said if it failed, by name."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "PTO2_"))}
+    report = folder / "junit.xml"
+    command = [sys.executable, "-m", "pytest", "--engine=pypto", "--replay-cap=0", f"--junitxml={report}", *arguments]
+    variables |= {"XDG_CACHE_HOME": str(folder), "PTO_HARNESS_LOCK_DIR": str(folder)}
+    done = subprocess.run(command, cwd=ROOT, env=environment | variables, capture_output=True, text=True)
+    assert report.exists(), done.stdout + done.stderr
+    return {
+        case.get("name"): "".join(fault.text for fault in case if fault.tag in ("failure", "error"))
+        for case in ElementTree.parse(report).iter("testcase")
+    }
+
+
+def test_scenarios_on_the_fake(tmp_path):
+    faults = run_pytest(tmp_path, str(SCENARIOS), "--noconftest", PYTHONPATH=str(FAKE))
+    written = [node.name for node in ast.parse(SCENARIOS.read_text()).body if isinstance(node, ast.FunctionDef)]
+    assert list(faults) == [name for name in written if name.startswith("test_")], faults
+    assert not any(faults.values()), "\n".join(faults.values())
+
+
+@needs_toolchain
+def test_the_real_compiler_accepts_every_kernel(tmp_path):
+    options = "--ignore=st/native", "--codegen-only", "--manual=include", "--platform=a2a3,a5"
+    faults = run_pytest(tmp_path, "st", *options)
+    assert len(faults) > 200 and not any(faults.values()), "\n".join(faults.values())
+
+
+@needs_toolchain
+def test_the_fake_has_the_real_signatures():
+    script = Path(__file__).with_name("toolchain_signatures.py")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    rows = json.loads(done.stdout)
+    assert len(rows) >= 18
+    assert {name: fake for name, fake, _ in rows} == {name: real for name, _, real in rows}
