@@ -108,7 +108,7 @@ def _outcome(known: Facts, fault: pytest.TestReport | pytest.CollectReport | Non
         compared=len(compared),
         cards=sorted({record["platform"] for record in compared if is_card(record["platform"], record["engine"])}),
         message=_message(known, fault) if fault else "",
-        places=known.places()[:3] if failures else [],
+        places=[place.removeprefix(f"{Path.cwd()}/") for place in known.places()[:3] if failures],
         replay=next((record["replay"] for record in failures if record["replay"]), ""),
         timed=takes_benchmark or any(record["passed"] for record in compared),
     )

@@ -52,15 +52,16 @@ class Summary:
         }
 
     def overview(self) -> dict[str, str]:
-        """Rows for the first screen of the page."""
-        slower = [f"{info['test']}: {change}" for info, change in map(_change, self.slowdowns[:MAX_ROWS])]
+        """Rows for the page, whose first screen shows five that are not empty."""
+        files = Counter(outcome.nodeid.partition("::")[0] for outcome in self.changes.new_failures)
+        slower = [f"{info['test']}: {change}" for info, change in map(_change, self.slowdowns)]
         return {
             "run": f"{self.stamp.run_id}, started {self.stamp.time}",
-            "commit": self.stamp.commit,
             "ran on": "; ".join(sorted({device for outcome in self.outcomes for device in outcome.devices})),
             "since the last run": ", ".join(f"{name.lower()} {count}" for name, count in self.headlines().items()),
-            "new failures": "; ".join(outcome.nodeid for outcome in self.changes.new_failures[:MAX_ROWS]),
-            "slower": "; ".join(slower),
+            "new failures": _first_few([f"{count} in {file}" for file, count in files.most_common()]),
+            "slower": _first_few(slower),
+            "commit": self.stamp.commit,
             "seed": str(self.stamp.seed),
             "kernel coverage": self.coverage or "",
         }
@@ -102,6 +103,10 @@ def text(value: str) -> str:
     if re.search(r"[`<>|]", value):
         return "<code>" + re.sub(r"[`<>|&*_~\[\]\\$]", lambda found: f"&#{ord(found[0])};", value) + "</code>"
     return f"`{value}`" if value else ""
+
+
+def _first_few(entries: Sequence[str], shown: int = 3) -> str:
+    return "; ".join(entries[:shown]) + (f"; and {len(entries) - shown} more" if len(entries) > shown else "")
 
 
 def _section(title: str, rows: Sequence[str], count: int | None = None) -> str:

@@ -64,7 +64,7 @@ def test_a_kernel_that_breaks_and_is_mended(project, allure_command, chromium, m
     assert f"seed `{stamp['seed']}`" not in second
     failures = section(second, "New failures")
     assert failures.startswith("1\n\n- `st/test_demo.py::TestDemo::three_tiles on a2a3sim`")
-    assert f"{place}: {bad_line}" in failures
+    assert f"`{place}: {bad_line}`" in failures
 
     status, third = night(sound, "-n0", "--benchmark-skip")
     assert status == 0
