@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from harness.core.blame import Place
 from harness.core.config import RunConfig
-from harness.core.engine import Execution
+from harness.core.engine import Execution, Rounding
 from harness.core.finding import CaseError, Finding
 from harness.core.platforms import SIM_PLATFORM_IDS
 from harness.core.rings import RING_VARIABLES, resolve_rings
@@ -18,6 +18,7 @@ from harness.core.specs import ScalarSpec, TensorSpec
 from harness.devices import Device, lease, pack, start_worker
 from harness.engines.toolchain import builds, entry, jobs
 from harness.engines.toolchain.diagnostics import diagnosing, name_runtime_fault
+from harness.engines.toolchain.roundings import find_roundings
 
 if TYPE_CHECKING:
     import torch
@@ -44,10 +45,11 @@ class PyptoEngine:
         with diagnosing(place):
             values = entry.match(function, tensors, scalars)
             folder = builds.build(real, config)
+            roundings = find_roundings(real)
         if not config.codegen_only:
             with lease(config, host=True) as held:
                 held.run(jobs.Assemble(folder, config.platform, place), timeout=ASSEMBLE_TIMEOUT)
-        return Build(folder, tensors, values, config, place, resolve_rings(config).findings)
+        return Build(folder, tensors, values, config, place, resolve_rings(config).findings, roundings)
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Build:
     config: RunConfig
     place: Place
     findings: Sequence[Finding]
-    roundings: None = None
+    roundings: Sequence[Rounding] | None
 
     def execute(self, tensors: Mapping[str, torch.Tensor]) -> Execution:
         outputs, device = self._run(self._launch(tensors).check, launches=1)

@@ -43,7 +43,8 @@ spec.loader.exec_module(fake)
 
 METHODS = {
     "CompiledProgram": ["from_dir"],
-    "Function": [],  # The engine makes none.
+    **{name: [] for name in ("Call", "Function", "GlobalVar")},  # The engine makes none of these.
+    "IRVisitor": ["visit_program"],
     "JITFunction": ["_bind_args", "_compile_to_program"],
     "PassContext": ["current"],
     "Program": ["__init__"],

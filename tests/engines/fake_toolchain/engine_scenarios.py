@@ -15,6 +15,7 @@ from pypto.runtime import RunConfig as ToolchainConfig
 from harness import DataType, PTOTestCase, RunConfig, ScalarSpec, TensorSpec, TestRunner
 from harness.devices import Device, discovery, pool
 from harness.engines.toolchain import builds
+from harness.engines.toolchain.roundings import find_roundings
 
 
 def scaling(rows, first_row=0):
@@ -101,6 +102,23 @@ def test_launches_are_timed_by_the_cards_clock_where_there_is_one(calls):
         times = done.compiled.time_launches(done.inputs, rounds=3, warmup=2)
         assert (times.clock, times.seconds) == (clock, [seconds] * 3)
     assert (calls("benchmark")[0]["device_id"], calls("benchmark")[0]["warmup"]) == (1, 2)
+
+
+def test_casts_and_narrowing_stores_are_seen_and_other_narrow_work_is_opaque():
+    from pypto.ir import Call  # The stand-in, under which this file is simulated, has none.
+
+    def roundings(*calls):
+        program = scaling(16)
+        program.calls = calls
+        found = find_roundings(program)
+        return found and [(rounding.dtype, rounding.mode) for rounding in found]
+
+    narrow, wide = Call("tile.load", "bfloat16"), Call("tile.matmul", "fp32")
+    assert roundings(Call("tile.store", "bfloat16", narrow), Call("tile.cast", "fp32", narrow, mode=2)) == []
+    assert roundings(Call("tile.store", "fp16", Call("tile.cast", "fp16", wide, mode=5))) == [(DataType.FP16, "trunc")]
+    assert roundings(Call("tensor.assemble", "bfloat16", narrow, wide)) == [(DataType.BF16, "rint")]
+    assert roundings(Call("tile.exp", "fp16")) is None
+    assert roundings(Call("tile.store", "bfloat16", narrow, atomic=1)) is None
 
 
 def test_a_wrong_result_is_a_mismatch():

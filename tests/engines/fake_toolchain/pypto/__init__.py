@@ -40,6 +40,22 @@ class Program:
         self.functions, self.name, self.span = {function.name: function for function in functions}, name, span
 
 
+class GlobalVar:
+    pass
+
+
+class Call:
+    def __init__(self, op, dtype, *args, **kwargs):
+        self.op, self.type = types.SimpleNamespace(name=op), types.SimpleNamespace(dtype=dtype)
+        self.args, self.kwargs, self.span = args, kwargs, types.SimpleNamespace(filename="k.py", begin_line=len(op))
+
+
+class IRVisitor:
+    def visit_program(self, program):
+        for call in getattr(program, "calls", ()):
+            self.visit_call(call)
+
+
 class JITFunction:
     def __init__(self, function):
         self._func = function
@@ -183,7 +199,7 @@ def benchmark(
 MODULES = {
     "backend": ["BackendType", "reset_for_testing"],
     "backend._ptoas_locate": ["find_ptoas_binary"],
-    "ir": ["Function", "FunctionType", "Program", "compile", "serialize"],
+    "ir": ["Call", "Function", "FunctionType", "GlobalVar", "IRVisitor", "Program", "compile", "serialize"],
     "ir.compiled_program": ["CompiledProgram"],
     "ir.pass_manager": ["OptimizationStrategy"],
     "jit.decorator": ["JITFunction"],
