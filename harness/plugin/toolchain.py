@@ -46,6 +46,7 @@ def pytest_harness_case(item: pytest.Item, run: CaseRun, index: int) -> None:
             Path(file).write_text(json.dumps(run.record()))
             pytest.exit("the case has been simulated")
     elif run.config.engine == "pypto" and "execute" in result.timings and not result.passed:
+        item.config.hook.pytest_harness_phase(item=item, run=run, phase="simulate")
         summary, findings = _simulate(item, run, index)
         marked = [replace(finding, message=f"simulated: {finding.message}") for finding in findings]
         # As warnings: they are a second opinion, and the verdict is the card's.
