@@ -19,10 +19,7 @@ class NoEngine(ValueError):
 
 def uses_standin(requested: str) -> bool:
     """Whether, under this `--engine`, `import pypto` should give our stand-in."""
-    try:
-        from harness.standin import real_toolchain_present
-    except ImportError:
-        return True
+    from harness.standin import real_toolchain_present
 
     return requested == "embedded" or (requested != "pypto" and not real_toolchain_present())
 

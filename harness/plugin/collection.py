@@ -68,7 +68,8 @@ class CaseList(pytest.Collector):
         several_fit = max(native, len(asked) - native) > 1
         for entry in entries:
             for platform in asked if several_fit else [None]:
-                name = f"{entry.name}[{platform}]" if platform else entry.name
+                # No brackets: pytest reads them as parameters, and `--lf` would not find the test again.
+                name = entry.name.replace("[", "(").replace("]", ")") + (f"-{platform}" if platform else "")
                 yield CaseItem.from_parent(self, name=name, entry=entry, platform=platform)
 
 

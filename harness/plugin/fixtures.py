@@ -76,7 +76,6 @@ def test_runner(pytestconfig: pytest.Config, test_config: RunConfig) -> TestRunn
     """`test_runner.run(case)` compiles, executes and compares a PTOTestCase, and returns a RunResult."""
     from harness.plugin.watched import WatchedRunner
 
-    settings(pytestconfig).active = True  # It may have been asked for by `getfixturevalue`.
     return WatchedRunner(test_config, pytestconfig.stash[_LEDGER])
 
 
@@ -107,7 +106,7 @@ def test_name(item: pytest.Item) -> str:
     """The test's id within its file, the same whatever the platforms."""
     name = item.nodeid.partition("::")[2]
     platform = getattr(item, "platform", None)
-    return name.removesuffix(f"[{platform}]") if platform else name
+    return name.removesuffix(f"-{platform}") if platform else name
 
 
 @pytest.hookimpl(wrapper=True)
@@ -143,7 +142,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
     config = placement(item).config
     engine = settings(item.config).engines[config.platform]
     runtime = None if engine == "native" else config.runtime or DEFAULT_RUNTIME
-    facts = {"engine": engine, "platform": config.platform, "runtime": runtime, "host": node(), "cases": records}
+    facts = {"engine": engine, "platform": str(config.platform), "runtime": runtime, "host": node(), "cases": records}
     report.harness = facts  # type: ignore[attr-defined]  # pytest and xdist carry a report's attributes along.
     return report
 

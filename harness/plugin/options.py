@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Generator
-from contextlib import suppress
 from typing import Any
 
 import pytest
 
-from harness import engines
 from harness.core.platforms import DEFAULT_PLATFORM, ENGINES, KNOWN_PLATFORM_IDS, RUNTIMES
+from harness.plugin.imports import prepare_imports
 
 GIVEN = pytest.StashKey[bool]()  # Whether any of our options is on the command line.
 
@@ -97,11 +96,7 @@ def pytest_load_initial_conftests(
     # Not knowing our options yet, pytest took their values for paths, which would hide the conftests of `testpaths`.
     known = early_config.known_args_namespace
     known.file_or_dir = [path for path in known.file_or_dir if path in rest or path not in ours.values()]
-    if engines.uses_standin(ours.get("engine") or "auto"):
-        with suppress(ImportError):
-            from harness.standin import install
-
-            install()  # A conftest may import kernels.
+    prepare_imports(ours.get("engine") or "auto")  # Now, as a conftest may import kernels.
     try:
         return (yield)
     finally:

@@ -31,6 +31,7 @@ class Placement:
 
 
 _PLACEMENT = pytest.StashKey[Placement]()
+_SELECTED = pytest.StashKey[list[str]]()  # Only on tests whose markers have been checked.
 _PROJECT_MARKERS = pytest.StashKey[set[str]]()
 
 
@@ -97,10 +98,11 @@ def _selected_platforms(item: pytest.Item) -> list[str]:
     return [platform for platform in listed if wanted(platform)] if any(map(wanted, asked)) else []
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None, None, None]:
     chosen = settings(config)
     chosen.active = chosen.active or any(map(uses_harness, items))
+    yield  # A conftest may add markers.
     if not chosen.active:
         return
     for item in items:
@@ -111,7 +113,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             break
     if chosen.usage_error:
         items.clear()
-    deselected = [item for item in items if not _selected_platforms(item)]
+    for item in items:
+        item.stash[_SELECTED] = _selected_platforms(item)
+    deselected = [item for item in items if not item.stash[_SELECTED]]
     if gone := set(deselected):
         config.hook.pytest_deselected(items=deselected)
         items[:] = [item for item in items if item not in gone]
@@ -125,7 +129,9 @@ def placement(item: pytest.Item) -> Placement:
 
 
 def _place(item: pytest.Item) -> Placement:
-    config, platforms = settings(item.config).config, _selected_platforms(item)
+    config, platforms = settings(item.config).config, item.stash.get(_SELECTED, [])
+    if not platforms:
+        return Placement(config, tuple(settings(item.config).engines), None)
     reason, runtime = None, config.runtime
     if runtimes := _closest(item, "runtime"):
         if runtime is None:
@@ -156,7 +162,7 @@ def _missing_op(item: pytest.Item, placed: Placement) -> str | None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
-    if not settings(item.config).active:
+    if _SELECTED not in item.stash:
         return (yield)
     with using_config(placement(item).config):
         return (yield)
@@ -164,7 +170,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    if settings(item.config).active:
+    if _SELECTED in item.stash:
         placed = placement(item)
         if reason := placed.skip_reason or _missing_op(item, placed):
             item.add_marker(pytest.mark.skip(reason=reason))

@@ -98,7 +98,7 @@ def test_platforms_manual_and_marks(suite):
     assert ran("--manual", "only") == {"big", "slow_on_sim"}
     assert ran("--manual", "include") == {"any", "big", "slow_on_sim"}
     suite.configs.clear()
-    assert ran("--platform", "a2a3sim,a5sim") == {"any[a2a3sim]", "any[a5sim]", "a5[a5sim]", "slow_on_sim[a5sim]"}
+    assert ran("--platform", "a2a3sim,a5sim") == {"any-a2a3sim", "any-a5sim", "a5-a5sim", "slow_on_sim-a5sim"}
     assert [config.platform for config in suite.configs] == ["a2a3sim", "a5sim", "a5sim", "a5sim"]
     assert "1 xfailed" in suite.run("-k", "known").out
     assert not (suite.path / ".pto-replay").exists()

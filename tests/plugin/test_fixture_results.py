@@ -116,9 +116,30 @@ def test_a_misspelt_marker_is_a_usage_error_under_xdist_too(project):
     assert run.ret == 4 and "did you mean 'host_build_graph'" in run.out and "INTERNALERROR" not in run.out
 
 
+def write_another_pypto(project):
+    (project.path / "pypto").mkdir()
+    project.write(**{"pypto/__init__": "OWNER = 'another project'"})
+
+
+def test_kernels_import_beside_the_other_pypto(project):
+    write_another_pypto(project)
+    project.write(
+        test_it="""
+        import pypto.language as pl
+        from pypto.runtime import RunConfig
+        import harness
+
+        def test_it():
+            assert pl.FP32 is harness.DataType.FP32 and RunConfig is harness.RunConfig
+        """
+    )
+    assert "1 passed" in project.run_process().out
+
+
 def test_another_project_notices_nothing(project):
     (project.path / "pytest.ini").write_text("[pytest]\ntestpaths = checks\nmarkers = manual: theirs\n")
     (project.path / "checks").mkdir()
+    write_another_pypto(project)
     project.write(
         **{
             "checks/conftest": """
@@ -134,7 +155,10 @@ def test_another_project_notices_nothing(project):
             """,
             "checks/test_it": """
             import sys
+            import pypto
             import pytest
+
+            assert pypto.OWNER == "another project"
 
             @pytest.mark.manual
             @pytest.mark.platforms("linux")

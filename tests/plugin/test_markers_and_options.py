@@ -38,6 +38,14 @@ def test_markers_choose_the_platform_and_the_runtime(suite):
     ]
 
 
+def test_markers_that_a_conftest_adds_count(suite):
+    suite.write(
+        test_it=marked(a="slow", b="slow"),
+        conftest="def pytest_collection_modifyitems(items):\n    items[0].add_marker('manual')",
+    )
+    assert suite.run().outcomes == {"test_b": "passed"}
+
+
 def test_a_platform_parameter_selects_and_direct_calls_see_the_tests_settings(suite):
     suite.write(
         test_it="""

@@ -1,0 +1,49 @@
+import re
+from pathlib import Path
+
+from harness.plugin.options import OPTIONS
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def test_the_readmes_case_passes_as_printed_and_can_fail(project):
+    case = python_blocks("README.md")[0]
+    project.write(test_axpy=case)
+    run = project.run("--strict-findings")
+    assert run.outcomes == {"TestAxpy::16x64": "passed", "TestAxpy::48x64": "passed"}, run.out
+    project.write(test_axpy=case.replace("pl.add(", "pl.sub("))
+    assert set(project.run().outcomes.values()) == {"failed"}
+
+
+def test_the_examples_of_the_page_on_cases(project):
+    axpy = python_blocks("README.md")[0].replace("TestAxpy", "Axpy")
+    attention = (
+        "class Attention(Axpy):\n    params = {}\n    def __init__(self, batch): self.params['shape'] = [16, 64]"
+    )
+    project.write(test_it="\n".join(["import pytest", axpy, attention, *python_blocks("docs/cases.md")]))
+    run = project.run("--manual", "include", "-k", "TestAttention or test_axpy")
+    assert list(run.outcomes.values()) == ["passed"] * 4, run.out
+
+
+def test_every_option_is_in_the_manual():
+    manual = "".join(page.read_text() for page in PAGES)
+    assert [name for name in OPTIONS if name != "replay-from" and f"`--{name}" not in manual] == []
+
+
+def test_every_page_is_listed_and_every_link_leads_somewhere():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+    for page in PAGES:
+        prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+                assert anchor in slugs, f"{page.name} links to {file}#{anchor}"
