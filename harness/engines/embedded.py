@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -52,7 +53,9 @@ class EmbeddedEngine:
         built, builder = front.build(arch_of(config.platform), {name: _value(spec) for name, spec in specs.items()})
         findings = [*builder.findings, *checks.check(built)]
         if len(built.entry.params) == len(specs):
-            findings += _disagreements(built, list(specs.values()), results, complete=not builder.findings)
+            findings += _disagreements(built, list(specs.values()))
+        if not builder.findings:
+            findings += _left_over(built, results)
         if any(finding.severity == "error" for finding in findings):
             raise CaseError(findings)
         return Simulation(built, list(specs.values()), results, config, findings)
@@ -113,28 +116,29 @@ def _carries(spec: DataType, declared: DataType) -> bool:
     return spec is declared
 
 
-def _disagreements(program: Program, specs: list[Spec], results: list[TensorSpec], *, complete: bool) -> list[Finding]:
-    findings = []
-    extents: dict[str, tuple[int, str]] = {}
+def _disagreements(program: Program, specs: list[Spec]) -> Iterator[Finding]:
+    bound: dict[str, tuple[int | None, str]] = {}
     for param, spec in zip(program.entry.params, specs, strict=True):
-        declared, given = param.var.type, _value(spec).type
+        declared, given, subject = param.var.type, _value(spec).type, f"the spec {spec.name!r}"
         if not isinstance(given, TensorType) or not isinstance(declared, TensorType):
             continue
-        shape: Any = given.shape
-        fault, kind = "", "signature"
         if not _fits(given, declared):
-            fault = f"is {given}, but the parameter {param.var.name!r} at {param.loc} is {declared}"
-        elif int(np.prod(shape, dtype=object)) * NUMPY[declared.dtype].itemsize > MAX_TENSOR_BYTES:
-            fault, kind = f"is larger than {MAX_TENSOR_BYTES >> 30} GiB, which is the simulator's limit", "unsupported"
-        for symbol, extent in zip(param.symbols, shape, strict=False):
-            if symbol and extents.setdefault(symbol, (extent, spec.name))[0] != extent and not fault:
-                fault = f"makes the dynamic extent {symbol!r} {extent}, but {extents[symbol][1]!r} made it {extents[symbol][0]}"
-        if fault:
-            findings.append(Finding(kind, "error", f"the spec {spec.name!r} {fault}", *spec.place))  # type: ignore[arg-type]
-    for spec in results[len(_fresh_results(program)) :] if complete else ():
+            message = f"{subject} is {given}, but the parameter {param.var.name!r} at {param.loc} is {declared}"
+            yield Finding("signature", "error", message, *spec.place)
+        elif math.prod(extent or 0 for extent in given.shape) * NUMPY[declared.dtype].itemsize > MAX_TENSOR_BYTES:
+            message = f"{subject} is larger than {MAX_TENSOR_BYTES >> 30} GiB, which is the simulator's limit"
+            yield Finding("unsupported", "error", message, *spec.place)
+        for symbol, extent in zip(param.symbols, given.shape, strict=False):
+            first, by = bound.setdefault(symbol, (extent, spec.name)) if symbol else (extent, "")
+            if first != extent:  # The real toolchain lets this through, and takes the first.
+                message = f"{subject} has {extent} for the dynamic extent {symbol!r}, which is {first} in {by!r}"
+                yield Finding("signature", "warning", message, *spec.place)
+
+
+def _left_over(program: Program, results: list[TensorSpec]) -> Iterator[Finding]:
+    for spec in results[len(_fresh_results(program)) :]:
         message = f"{program.entry.name!r} at {program.entry.loc} has no parameter left for the spec {spec.name!r}"
-        findings.append(Finding("signature", "error", message, *spec.place))
-    return findings
+        yield Finding("signature", "error", message, *spec.place)
 
 
 def _fits(given: TensorType, declared: TensorType) -> bool:
@@ -195,7 +199,8 @@ class Simulation:
             execution.outputs[spec.name] = before
             return
         if view.data.shape != logical_shape(tuple(before.shape), spec.dtype) or view.data.itemsize != before.itemsize:
-            message = f"the spec {spec.name!r} is {_value(spec).type}, but the entry returns {list(view.shape)} of {view.data.dtype}"
+            returned = f"{list(view.shape)} of {view.data.dtype}"
+            message = f"the spec {spec.name!r} is {_value(spec).type}, but the entry returns {returned}"
             raise CaseError([Finding("signature", "error", message, *spec.place)])
         execution.outputs[spec.name] = to_tensor(view.data, before.dtype)
         origins = view.origins()

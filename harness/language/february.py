@@ -79,12 +79,10 @@ class _Spellings(ast.NodeTransformer):
         return "op" in old or zero or any(each.arg == "offset" for each in node.keywords)
 
     def _arguments(self, node: ast.Call, pl: str, name: str) -> ast.expr:
-        args, first = node.args, {"load": 1, "store": 1}.get(name)
-        numbers = args[1:5]
-        if first and len(numbers) == 4 and not any(isinstance(each, ast.List | ast.Tuple) for each in numbers):
-            if name == "store" or not self._may_be_todays_load(args):
-                pairs = [ast.copy_location(ast.List(pair, ast.Load()), node) for pair in (numbers[:2], numbers[2:])]
-                args[1:5] = pairs
+        args, numbers = node.args, node.args[1:5]
+        listed = any(isinstance(each, ast.List | ast.Tuple) for each in numbers)
+        if name in ("load", "store") and len(numbers) == 4 and not listed and not self._is_a_space(numbers[3]):
+            args[1:5] = [ast.copy_location(ast.List(pair, ast.Load()), node) for pair in (numbers[:2], numbers[2:])]
         if name == "store" and len(args) == 4 and getattr(args[2], "id", None) not in self.local:
             del args[2]
         position = _MEMORY_ARGUMENT.get(name, len(args))
@@ -107,8 +105,8 @@ class _Spellings(ast.NodeTransformer):
         return node
 
     @staticmethod
-    def _may_be_todays_load(args: list[ast.expr]) -> bool:
-        return isinstance(args[4], ast.Attribute)
+    def _is_a_space(node: ast.expr) -> bool:
+        return _path(node)[-1] in MemorySpace.__members__
 
 
 @lru_cache(maxsize=512)

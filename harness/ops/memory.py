@@ -361,7 +361,7 @@ def dim(site: Site, tensor: Tensor | Tile, axis: int) -> Plan | Const:
     if not -len(tensor.type.shape) <= axis < len(tensor.type.shape):
         site.fail(f"{tensor.type} has no axis {axis}")
     extent = tensor.type.shape[axis]
-    return Plan(INDEX, lambda view: view.shape[axis], [tensor]) if extent is None else Const(INDEX, extent)
+    return Plan(INDEX, lambda view: view.data.shape[axis], [tensor]) if extent is None else Const(INDEX, extent)
 
 
 @op("pl.dump_tag tensor.dump_tag")

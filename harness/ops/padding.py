@@ -69,7 +69,9 @@ def valid(site: Site, value: Tensor | Tile, valid_shape: Indices | None) -> Plan
     site.same_rank(value, valid_shape=valid_shape)
 
     def of_view(view: View, extents: Extents | None) -> View:
-        return view.overhang((0,) * len(view.shape), view.shape, check_valid(extents or view.shape, view.shape))
+        return view.overhang(
+            (0,) * len(view.shape), view.shape, check_valid(extents or view.shape, view.shape), site.loc
+        )
 
     def of_tile(tile: TileValue, extents: Extents | None) -> TileValue:
         tile = track(tile)

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.core.dtypes import DataType
-from harness.core.finding import Kind
+from harness.core.finding import Finding, Kind
 
 Data = NDArray[Any]
 Extents = tuple[int, ...]
@@ -48,6 +48,7 @@ class Fault(Exception):
         self.kind: Kind = kind
         self.message = message
         self.origin = origin
+        self.cause: Finding | None = None  # An earlier place that is to blame too.
         self.line: int | None = None  # Of the innermost expression, when the front end raises it.
 
 

@@ -84,7 +84,7 @@ def slice_(
     if not site.builder.in_kernel:
         if pads:
             site.fail("`pad_value` on a view in an orchestrator is not simulated; use pl.fillpad", "unsupported")
-        return _view_slice(source, shape, offset, valid_shape, kept, clamp)
+        return _view_slice(site, source, shape, offset, valid_shape, kept, clamp)
     extents = static_shape(site, shape)
     if isinstance(input.type, TensorType):
         plan = fetch(site, source, offset, extents, valid_shape, clamp=clamp)
@@ -105,15 +105,25 @@ def slice_(
 
 
 def _view_slice(
-    tensor: Tensor, shape: Indices, offset: Indices, valid_shape: Indices | None, kept: list[int], clamp: bool
+    site: Site,
+    tensor: Tensor,
+    shape: Indices,
+    offset: Indices,
+    valid_shape: Indices | None,
+    kept: list[int],
+    clamp: bool,
 ) -> Plan:
     drops = len(kept) < len(shape)
 
     def run(view: View, extents: Extents, at: Extents, wanted: Extents | None) -> View:
         if wanted is None and view.valid is None and not clamp:
-            window = view.window(at, extents)
+            try:
+                window = view.window(at, extents)
+            except Fault:
+                window = view.overhang(at, extents, extents, site.loc)
         else:
-            window = view.overhang(at, extents, view.cut(at, check_valid(wanted or extents, extents), clamp))
+            valid = check_valid(wanted or extents, extents)
+            window = view.overhang(at, extents, view.cut(at, valid, True) if clamp or view.valid else valid, site.loc)
         return window.with_axes(kept) if drops else window
 
     partial = tensor.type.partial or clamp or valid_shape is not None

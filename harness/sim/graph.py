@@ -21,7 +21,10 @@ class Task:
     __slots__ = ("after", "chain", "id", "is_tail", "launch", "level", "manual", "weight")
 
     def __init__(self, id: int, after: set[Task], launch: Launch | None, manual: bool = False) -> None:
-        self.id, self.after, self.launch, self.manual = id, after, launch, manual
+        self.id = id
+        self.after = after
+        self.launch = launch
+        self.manual = manual
         self.weight = 1  # How many real tasks it stands for.
         # Tasks are strung into chains, in which each follows the one before, so most questions of order need no search.
         self.chain, self.is_tail, level = id, True, 0
@@ -66,8 +69,9 @@ class Graph:
             if buffer.manual_dep:
                 continue
             region = view.region or region_of(view)
-            if region.producers:
-                after.update(self._producers(region))
+            producers = region.producers
+            if producers:
+                after.update(producers if len(producers) <= _CROWD else self._producers(region))
             for other in region.conflicting:
                 if other.producers:
                     after.update(self._producers(other))
@@ -82,18 +86,19 @@ class Graph:
 
     def record(self, task: Task, inouts: Iterable[View], outputs: Iterable[View]) -> None:
         """Put `task` on record as a writer. As an in-out it replaces the records that it covers."""
+        records = self.records
         for view in inouts:
             if not view.buffer.manual_dep:
                 region = view.region or region_of(view)
-                for other in (
-                    region,
-                    *[each for each in region.conflicting if each.producers and covers(region, each)],
-                ):
-                    for producer in other.producers:
-                        self.records -= producer.weight
-                    other.producers = ()
+                for other in region.conflicting:
+                    if other.producers and covers(region, other):
+                        records -= sum(producer.weight for producer in other.producers)
+                        other.producers = ()
+                for producer in region.producers:
+                    records -= producer.weight
                 region.producers = [task]
-                self.records += 1
+                records += 1
+        self.records = records
         for view in outputs:
             if not view.buffer.manual_dep:
                 region = view.region or region_of(view)

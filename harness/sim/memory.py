@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from harness.ops.values import BORN, ORIGIN_BITS, Data, Extents, Fault, TileValue, box, check_box, settle
+from harness.core.finding import Finding
+from harness.ir.nodes import Loc
+from harness.ops.values import BORN, ORIGIN_BITS, Data, Extents, Fault, TileValue, box, check_box, settle, show_box
 from harness.sim.regions import Region, Regions
 
 if TYPE_CHECKING:
@@ -27,9 +29,11 @@ class Buffer:
     __slots__ = ("data", "grain", "manual_dep", "name", "owner", "pending", "regions", "undef", "whole")
 
     def __init__(self, name: str, data: Data, undef: int | None, writable: bool = True) -> None:
-        self.name, self.data = name, data
+        self.name = name
+        self.data = data
         self.undef: int | Data | None = undef
-        self.grain, self.pending = data.itemsize, 0
+        self.grain = data.itemsize
+        self.pending = 0
         self.whole = Region() if writable else None  # What nothing writes needs no records.
         self.regions: Regions | None = None
         self.owner: Task | None = None
@@ -49,67 +53,89 @@ class Buffer:
 
 
 class View:
-    """A strided window of a buffer, `start` bytes into it.
+    """A strided window of a buffer, `start` bytes into it. `valid` is None if all of it is.
 
-    `shape` is that of `data`, unless the view hangs over the edge of its source. `valid` is None if all of it is.
+    A slice may hang over the edge of its source, as the real compiler trims it. Then `data` is smaller than `shape`,
+    and `excess` is the finding for the slice, which counts only if something reaches for the part that is missing.
     """
 
-    __slots__ = ("buffer", "data", "region", "shape", "start", "valid")
+    __slots__ = ("buffer", "data", "excess", "region", "shape", "start", "valid")
 
     def __init__(self, buffer: Buffer, data: Data, start: int = 0, region: Region | None = None) -> None:
-        self.buffer, self.data, self.start, self.region = buffer, data, start, region
+        self.buffer = buffer
+        self.data = data
+        self.start = start
+        self.region = region
         self.shape: Extents = data.shape
         self.valid: Extents | None = None
+        self.excess: Finding | None = None
 
     @property
     def name(self) -> str:
-        whole = self.data.size == self.buffer.data.size
+        whole = self.data.size == self.buffer.data.size and not self.excess
         return f"tensor {self.buffer.name!r}" if whole else f"a view of {self.buffer.name!r}"
 
     def window(self, at: Extents, extents: Extents) -> View:
+        if extents == self.shape and self.valid is None and self.excess is None and not any(at):
+            return self
         data = self.data
-        if len(at) == 2:  # The common rank, spelt out for speed.
+        if len(at) == 2:  # The common ranks are spelt out, for speed.
             (row, column), (rows, columns), (height, width) = at, extents, data.shape
             if 0 <= row <= row + rows <= height and 0 <= column <= column + columns <= width:
-                if rows == height and columns == width and self.valid is None:
-                    return self
                 down, across = data.strides
                 part = data[row : row + rows, column : column + columns]
                 return View(self.buffer, part, self.start + row * down + column * across)
-        check_box(self.name, at, extents, data.shape)
+        elif len(at) == 1 and 0 <= at[0] <= at[0] + extents[0] <= len(data):
+            return View(self.buffer, data[at[0] : at[0] + extents[0]], self.start + at[0] * data.strides[0])
+        self._check(at, extents, data.shape)
         start = self.start + sum(offset * stride for offset, stride in zip(at, data.strides, strict=True))
         return View(self.buffer, data[box(at, extents)], start)
+
+    def _check(self, at: Extents, extents: Extents, shape: Extents) -> None:
+        try:
+            check_box(self.name, at, extents, shape)
+        except Fault as fault:
+            fault.cause = self.excess
+            raise
 
     def cut(self, at: Extents, wanted: Extents, clamp: bool) -> Extents:
         """How much of a window is valid. Unless it may be clamped, it must lie inside this view."""
         if 0 in wanted:
             return wanted
         if not clamp or min(at) < 0:
-            check_box(self.name, at, wanted, self.shape)
+            self._check(at, wanted, self.shape)
         limits = self.valid or self.shape
         return tuple(max(0, min(w, limit - offset)) for w, limit, offset in zip(wanted, limits, at, strict=True))
 
-    def overhang(self, at: Extents, extents: Extents, valid: Extents) -> View:
+    def overhang(self, at: Extents, extents: Extents, valid: Extents, loc: Loc) -> View:
         """A window that may run past this view's end, with its `valid` region."""
-        inside = tuple(min(max(offset, 0), limit) for offset, limit in zip(at, self.data.shape, strict=True))
-        held = tuple(min(e, limit - o) for e, limit, o in zip(extents, self.data.shape, inside, strict=True))
+        limits = self.data.shape
+        if min(*at, *extents) < 0:
+            self._check(at, extents, limits)
+        inside = tuple(map(min, at, limits))
+        held = tuple(min(extent, limit - offset) for extent, limit, offset in zip(extents, limits, inside, strict=True))
         part = self.window(inside, held)
         view = View(self.buffer, part.data, part.start, part.region)
-        view.shape, view.valid = extents, None if valid == extents == held else valid
+        view.shape, view.valid = extents, None if valid == extents else valid
+        if held != extents:
+            message = f"the slice {show_box(at, extents)} lies outside {self.name}, of shape {list(limits)}"
+            view.excess = self.excess or loc.finding("out-of-bounds", message)
         return view
 
     def with_axes(self, axes: Sequence[int]) -> View:
         """The same elements with the axes in this order. An axis of 1 may be left out."""
         dropped = [axis for axis in range(len(self.shape)) if axis not in axes]
-        if any((self.valid or self.shape)[axis] == 0 for axis in dropped):
-            raise Fault("out-of-bounds", f"an axis that is dropped from {self.name} has no valid element")
-        data = self.data.transpose([*dropped, *axes])[(0,) * len(dropped)]
-        view = View(self.buffer, data, self.start)
+        data = self.data.transpose([*dropped, *axes])
+        if 0 in data.shape[: len(dropped)]:  # An index past the end leaves nothing.
+            data = np.empty((0,) * len(axes), data.dtype)
+        view = View(self.buffer, data[(0,) * (data.ndim - len(axes))], self.start)
+        view.excess = self.excess
         view.shape = tuple(self.shape[axis] for axis in axes)
         view.valid = self.valid and tuple(self.valid[axis] for axis in axes)
         return view
 
     def reinterpreted(self, shape: Extents, dtype: np.dtype[Any]) -> View:
+        self._check((0,) * len(self.shape), self.shape, self.data.shape)
         if min(shape) < 0 or math.prod(shape) * dtype.itemsize != self.data.nbytes:
             raise Fault("out-of-bounds", f"{self.name}, of shape {list(self.shape)}, cannot be seen as {list(shape)}")
         if not self.data.flags.c_contiguous:
@@ -159,7 +185,7 @@ class View:
             stamped = np.where(undef, undef & BORN | stamp << ORIGIN_BITS, 0)[..., None]
         elif buffer.undef is None:
             return
-        elif self.data.nbytes == buffer.data.nbytes:
+        elif self.data is buffer.data or self.data.nbytes == buffer.data.nbytes:
             buffer.undef = None
             return
         else:

@@ -43,7 +43,7 @@ def run(lowered: Lowered, arguments: Sequence[Data | int | float], config: RunCo
         with np.errstate(all="ignore"):
             returned = lowered.entry(machine, *values)
     except Fault as fault:
-        stopped = [_explain(lowered, machine, fault)]
+        stopped = [*filter(None, [fault.cause]), _explain(lowered, machine, fault)]
     except UnboundLocalError as error:
         fault = Fault("uninitialized", "this uses a variable that only a branch or a loop which did not run assigns")
         stopped = [_explain(lowered, machine, fault.with_traceback(error.__traceback__))]

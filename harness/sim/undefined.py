@@ -1,6 +1,7 @@
 """Says why elements of an output are undefined: nothing stored them, or what was stored was itself undefined."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
@@ -15,7 +16,7 @@ def _boxes(mask: Data) -> Iterator[str]:
     """Boxes that cover the mask exactly: runs of equal rows, each split in the same way along the other axes."""
     rows = mask.reshape(len(mask), -1)
     edges = [0, *(np.flatnonzero((rows[1:] != rows[:-1]).any(1)) + 1).tolist(), len(mask)]
-    for start, stop in zip(edges, edges[1:], strict=False):
+    for start, stop in pairwise(edges):
         if mask.ndim == 1 and mask[start]:
             yield f"{start}:{stop}"
         elif mask.ndim > 1 and rows[start].any():
