@@ -127,6 +127,13 @@ class Lanes(Stmt):
 
 
 @dataclass(eq=False)
+class Mark(Stmt):
+    """Tells a follower (see `trail`) that the run has come this far. It has no other effect."""
+
+    reached: Callable[[], None]
+
+
+@dataclass(eq=False)
 class Break(Stmt):
     pass
 

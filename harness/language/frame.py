@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from harness.core.finding import Kind
 from harness.ir.nodes import Expr, Loc, Stmt, Var
+from harness.ir.trail import FOLLOWER
 from harness.language.liveness import liveness
 from harness.language.source import Source
 from harness.ops.builder import Builder
@@ -64,6 +65,7 @@ class Frame:
         self.loop: Loop | None = None
         self.yields_to: Loop | None = None
         self.conditional = False  # Inside a branch or a loop that only the run decides.
+        self.trail = follower(source.file, source.node, self.emit) if (follower := FOLLOWER.get()) else None
 
     @contextmanager
     def within(self, **changes: Any) -> Iterator[None]:
@@ -75,7 +77,7 @@ class Frame:
             vars(self).update(before)
 
     def loc(self, node: ast.expr | ast.stmt | ast.arg) -> Loc:
-        return Loc(self.source.file, node.lineno)
+        return self.trail.loc(node) if self.trail else Loc(self.source.file, node.lineno)
 
     def emit(self, stmt: Stmt) -> None:
         self.builder.body.append(stmt)

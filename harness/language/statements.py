@@ -17,7 +17,7 @@ from harness.ops.values import Fault
 
 def block(frame: Frame, body: list[ast.stmt]) -> bool:
     """Read the statements. Returns whether they end by leaving: with `return`, `break` or `continue`."""
-    for node in body:
+    for node in frame.trail.through(body) if frame.trail else body:
         try:
             if _statement(frame, node):
                 return True

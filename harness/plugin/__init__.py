@@ -15,5 +15,6 @@ pytest_plugins = [
     "harness.plugin.allure",
     "harness.plugin.hosts",
     "harness.plugin.benchmark",
+    "harness.plugin.strength",
     "harness.plugin.progress",
 ]

@@ -29,7 +29,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
     if config.option.nightly_checked:  # These have run already, and would spoil the timings.
-        vars(config.option).update(pto_mutate=False, pto_kernel_cov=False, pto_kernel_cov_report=None)
+        strength = [name for name in vars(config.option) if name.startswith(("pto_mutate", "pto_kernel_cov"))]
+        vars(config.option).update(dict.fromkeys(strength))
     return (yield)
 
 

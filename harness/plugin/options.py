@@ -45,6 +45,11 @@ OPTIONS = {
     "slowdown": _value("PERCENT", None, "report a case this much slower (10 on a device's clock, else 50)", type=float),
     "fail-on-slowdown": _flag("a slowdown fails the run"),
     "update-baseline": _flag("accept this run's timings as the baseline"),
+    "kernel-cov": _flag("measure line and branch coverage of kernel source"),
+    "kernel-cov-report": _value("PATH", None, "write that coverage to this file, as LCOV"),
+    "kernel-cov-fail-under": _value("PERCENT", None, "fail below this share of lines or of branches", type=float),
+    "mutate": _flag("make small faults in the kernels, and list those that no case notices"),
+    "mutate-fail-under": _value("PERCENT", None, "fail below this share of mutants killed", type=float),
     # Upstream's.
     "strategy": _value("NAME", "Default", "pass strategy (%(default)s)"),
     "memory-planner": _value("NAME", "default", "default, pypto, dsa-rp or ptoas"),

@@ -110,6 +110,7 @@ class Nightly:
         # Small chunks spread the long cases, which stand together. A crash must not use up the restarts.
         workers = ["--dist=load" if remote else "-nauto", "--maxschedchunk=2", "--max-worker-restart=100"]
         reports = [f"--alluredir={self.results}", f"--junitxml={self.scratch / 'junit.xml'}"]
+        reports.append(f"--pto-kernel-cov-report={self.out / 'coverage.lcov'}")
         journal = self._pytest("cases", workers, reports)
         outcomes = journal.outcomes.values()
         if (compared := sum(outcome.compared for outcome in outcomes)) < self.min_compared:

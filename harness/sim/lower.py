@@ -162,6 +162,8 @@ class Lowered:
                 yield f" m.lane = {self._value(stmt.index)}"
                 self._block(stmt.body, place.inside(loops=(*place.loops, stmt.index)))
                 yield "m.lane = 0"
+            case nodes.Mark() if not self._wrap:  # A watched run repeats one that was counted.
+                yield f"{self._constant(stmt.reached)}()"
             case nodes.Break():
                 yield "break"
             case nodes.Continue():
