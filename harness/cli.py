@@ -17,6 +17,7 @@ COMMANDS = {
     "new": ("harness.scaffold", "write a kernel, its golden and its cases, to start from"),
     "nightly": ("harness.report.nightly", "run every case and benchmark, and leave a report with history"),
     "replay": ("harness.replay", "rerun a failed test on the inputs that it saved"),
+    "run": ("harness.script", "run a PyPTO script, on the simulator unless the real toolchain is there"),
 }
 
 

@@ -53,7 +53,7 @@ class EmbeddedEngine:
         built, builder = front.build(arch_of(config.platform), {name: _value(spec) for name, spec in specs.items()})
         findings = [*builder.findings, *checks.check(built)]
         if len(built.entry.params) == len(specs):
-            findings += _disagreements(built, list(specs.values()))
+            findings += disagreements(built, list(specs.values()))
         if not builder.findings:
             findings += _left_over(built, results)
         if any(finding.severity == "error" for finding in findings):
@@ -116,7 +116,7 @@ def _carries(spec: DataType, declared: DataType) -> bool:
     return spec is declared
 
 
-def _disagreements(program: Program, specs: list[Spec]) -> Iterator[Finding]:
+def disagreements(program: Program, specs: list[Spec]) -> Iterator[Finding]:
     bound: dict[str, tuple[int | None, str]] = {}
     for param, spec in zip(program.entry.params, specs, strict=True):
         declared, given, subject = param.var.type, _value(spec).type, f"the spec {spec.name!r}"

@@ -14,6 +14,7 @@ from harness.core.config import RunConfig
 from harness.core.platforms import DEFAULT_RUNTIME, is_card
 from harness.plugin.placement import placement
 from harness.plugin.session import settings, uses_harness
+from harness.standin import LAUNCHES
 
 if TYPE_CHECKING:
     from harness.core.result import CaseRun
@@ -129,7 +130,7 @@ def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
     ledger = item.config.stash[_LEDGER]
-    if getattr(ledger, "item", None) is not item or not (uses_harness(item) or ledger.count):
+    if getattr(ledger, "item", None) is not item or not (uses_harness(item) or ledger.count or LAUNCHES):
         return report
     records: list[dict[str, Any]] = []
     if not (report.when == "setup" and report.passed):  # A fixture's cases belong to the test that follows.
@@ -143,6 +144,8 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
     engine = settings(item.config).engines[config.platform]
     runtime = None if engine == "native" else config.runtime or DEFAULT_RUNTIME
     facts = {"engine": engine, "platform": str(config.platform), "runtime": runtime, "host": node(), "cases": records}
+    facts["direct_calls"] = dict(LAUNCHES)
+    LAUNCHES.clear()
     report.harness = facts  # type: ignore[attr-defined]  # pytest and xdist carry a report's attributes along.
     return report
 

@@ -23,7 +23,7 @@ class Summary:
     def __init__(self, config: pytest.Config) -> None:
         self.config, self.settings = config, settings(config)
         self.announced = False
-        self.cases = self.compared = self.skipped = self.deselected = 0
+        self.cases = self.direct_calls = self.compared = self.skipped = self.deselected = 0
         self.targets: Counter[str] = Counter()
         self.warnings: dict[Finding, list[str]] = {}
 
@@ -58,6 +58,9 @@ class Summary:
         for line in self._header() if terminal and self._shows_header() else ():
             terminal.write_line(line)  # type: ignore[union-attr]
         self.skipped += report.skipped and not hasattr(report, "wasxfail")
+        for platform, count in facts.get("direct_calls", {}).items():
+            self.direct_calls += count
+            self.targets[f"engine embedded, platform {platform}"] += count
         for record in facts["cases"]:
             self.cases += 1
             if record["compared"]:
@@ -102,6 +105,8 @@ class Summary:
         counts = f"{self.compared} case{'s' * (self.compared != 1)} compared"
         if self.cases > self.compared:
             counts += f", {self.cases - self.compared} not compared"
+        if self.direct_calls:
+            counts += f", {self.direct_calls} direct call{'s' * (self.direct_calls != 1)}"
         counts += f", {self.skipped} skipped, {self.deselected} deselected"
         where = [f"{count} on {target}" if len(self.targets) > 1 else target for target, count in self.targets.items()]
         terminalreporter.write_line(f"pto-harness: {counts}" + (f" ({'; '.join(sorted(where))})" if where else ""))

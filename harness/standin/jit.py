@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from harness.core.config import RunConfig
 from harness.ir.enums import FunctionType, Level
 from harness.language.source import Source
+from harness.standin.boundary import entry_point
+
+if TYPE_CHECKING:
+    from harness.standin.compiled import CheckedProgram, CompiledProgram
 
 
 class JITFunction(Source):
@@ -15,12 +20,29 @@ class JITFunction(Source):
 
     def __init__(self, function: Any, kind: FunctionType, **options: Any) -> None:
         super().__init__(function, kind, **options)
-        self._cache: dict[Any, Any] = {}
+        self._cache: dict[Any, CompiledProgram] = {}  # Upstream's name, which tests clear and count.
 
-    def __call__(self, *args: Any, config: Any = None, **kwargs: Any) -> Any:
-        from harness.standin.compiled import call
+    @entry_point
+    def __call__(self, /, *args: Any, config: RunConfig | None = None, **kwargs: Any) -> Any:
+        from harness.standin import specialise
 
-        return call(self, dict(self.signature.bind(*args, **kwargs).arguments), config)
+        arguments = specialise.bound(self, args, kwargs)
+        compiled = specialise.compiled(self, specialise.from_values(self, arguments), config, self._cache)
+        return compiled(*arguments.values(), config=config)
+
+    @entry_point
+    def compile(self, /, *args: Any, config: RunConfig | None = None, **kwargs: Any) -> CompiledProgram:
+        """For sample arguments; or, given no tensors, for the annotations and the scalars that are named."""
+        from harness.standin import specialise
+
+        return specialise.compiled(self, specialise.from_samples(self, args, kwargs), config, self._cache)
+
+    @entry_point
+    def lower(self, /, *args: Any, config: RunConfig | None = None, **kwargs: Any) -> CheckedProgram:
+        """Check it as `compile` does, and keep nothing."""
+        from harness.standin import specialise
+
+        return specialise.compiled(self, specialise.from_samples(self, args, kwargs), config, {})._checked()
 
 
 def _decorator(kind: FunctionType, **fixed: Any) -> Any:

@@ -1,0 +1,64 @@
+"""Where a user's own call enters the stand-in: faults leave as exceptions and warnings of the user's line."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+from harness.core.blame import caller_place
+from harness.core.config import RunConfig
+from harness.core.finding import CaseError, Finding, Kind
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+class KernelWarning(UserWarning):
+    """A finding of a direct call that is only a warning."""
+
+
+class BadCall(TypeError):
+    """The arguments do not meet the parameters, which upstream reports as a TypeError."""
+
+
+class BadTensor(ValueError):
+    """A tensor cannot be sent to a card, which upstream reports as a ValueError."""
+
+
+def entry_point(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """The user's faults lose the part of their traceback that is ours. Our own faults keep it."""
+
+    @wraps(function)
+    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        __tracebackhide__ = True
+        try:
+            return function(*args, **kwargs)
+        except (CaseError, BadCall, BadTensor) as error:
+            raise error.with_traceback(None) from None
+
+    return call
+
+
+def refusal(kind: Kind, message: str) -> CaseError:
+    return CaseError([Finding(kind, "error", message, *caller_place())])
+
+
+def warn(finding: Finding) -> None:
+    file, line = caller_place()
+    warnings.warn_explicit(str(finding), KernelWarning, file or "<unknown>", line or 0)
+
+
+def deliver(findings: Iterable[Finding], config: RunConfig) -> None:
+    """Raise if the findings would fail a case; otherwise each is a Python warning."""
+    findings = sorted(findings, key=lambda finding: finding.severity != "error")
+    if findings and (config.strict_findings or findings[0].severity == "error"):
+        raise CaseError(findings)
+    for finding in findings:
+        warn(finding)
+
+
+def warn_of_files(what: str) -> None:
+    """The results are the same without them, so this is no finding, and does not fail under --strict-findings."""
+    warn(Finding("unsupported", "warning", f"{what}: only the real PyPTO toolchain writes such files"))

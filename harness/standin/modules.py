@@ -1,0 +1,85 @@
+"""Which names each `pypto.*` module has. Any other name or module can be imported, and is `unsupported` when used."""
+
+from __future__ import annotations
+
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from harness.core.dtypes import DataType
+
+_IR = {
+    "harness.ir.enums": "AtomicType ForKind FunctionType Level MemorySpace PadValue ParamDirection PipeType Role "
+    "SplitMode TensorLayout TileLayout",
+    ".backend": "CoreType",
+    ".toolchain": "DataType Function Program",
+}
+_BACKEND = {
+    ".backend": "Backend Backend910B Backend950 BackendType get_backend_instance get_backend_type "
+    "is_backend_configured reset_for_testing set_backend_type"
+}
+_PASSES = {".toolchain": "MemoryPlanner PassContext RuntimeKind"}
+_RUNNER = "RunConfig RunResult run"
+
+# For each module of upstream's, the modules of ours that give it names. No list of names means its `NAMES`.
+_MODULES: dict[str, dict[str, str]] = {
+    "pypto": {".toolchain": "DataType set_log_level"},
+    "pypto.backend": _BACKEND,
+    "pypto.ir": {**_IR, ".toolchain": "CompiledProgram DataType Function OptimizationStrategy Program compile"},
+    "pypto.ir.compiled_program": {".compiled": "CompiledProgram"},
+    "pypto.ir.pass_manager": {".toolchain": "OptimizationStrategy"},
+    "pypto.jit": {".jit": "JITFunction jit"},
+    "pypto.jit.decorator": {".jit": "JITFunction jit"},
+    "pypto.language": {".language": ""},
+    "pypto.passes": _PASSES,
+    "pypto.pypto_core": {".toolchain": "DataType set_log_level"},
+    "pypto.pypto_core.backend": _BACKEND,
+    "pypto.pypto_core.ir": _IR,
+    "pypto.pypto_core.passes": _PASSES,
+    "pypto.runtime": {".toolchain": f"{_RUNNER} ScalarSpec TensorSpec configure_log"},
+    "pypto.runtime.runner": {".toolchain": _RUNNER},
+    "pypto.runtime.tensor_spec": {".toolchain": "ScalarSpec TensorSpec"},
+}
+
+
+@cache
+def _names(module: str) -> dict[str, Any]:
+    names: dict[str, Any] = {f"DT_{dtype.name}": dtype for dtype in DataType} if module == "pypto" else {}
+    for home, listed in _MODULES.get(module, {}).items():
+        ours = import_module(home, __package__)
+        names.update({name: getattr(ours, name) for name in listed.split()} or ours.NAMES)
+    return names
+
+
+@cache
+def _never_raised(name: str) -> type[Exception]:
+    """An exception of the toolchain's, for `except` clauses. Faults here are raised as findings."""
+    return type(name, (Exception,), {})
+
+
+class Module(ModuleType):
+    def __getattr__(self, wanted: str) -> Any:
+        name = self.__name__
+        if f"{name}.{wanted}" in _MODULES:
+            return import_module(f"{name}.{wanted}")
+        if wanted == "__all__":
+            return list(_names(name))
+        if wanted.startswith("_") or wanted == "pytestmark":  # Tools ask every module for these.
+            raise AttributeError(wanted)
+        names = _names(name)
+        vars(self).update(names)
+        if wanted in names:
+            return names[wanted]
+        if wanted.endswith(("Error", "Exception")):
+            return _never_raised(wanted)
+        from harness.language.namespace import unknown
+
+        return unknown(name.replace("pypto.language", "pl"), wanted, names)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """`from pypto.x import _private` finds no such name, and so imports a module of that name."""
+        from harness.language.missing import Missing
+
+        __tracebackhide__ = True
+        return Missing(self.__name__)(*args, **kwargs)
