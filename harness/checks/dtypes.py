@@ -12,7 +12,7 @@ def check(program: Program) -> Iterator[Finding]:
     for stmt in (stmt for kernel in kernels(program) for stmt in walk(kernel.body)):
         if not isinstance(stmt, Apply) or stmt.op.dtypes is None:
             continue
-        values = [*(value for name, value in stmt.args.items() if name != "acc"), *stmt.results]
+        values = [*(value for name, value in stmt.args.items() if name not in ("acc", "mask", "idx")), *stmt.results]
         dtype = next((v.type.dtype for v in values if isinstance(v, Var) and isinstance(v.type, TileType)), None)
         allowed = stmt.op.dtypes[program.arch]
         if dtype and dtype not in allowed:

@@ -1,5 +1,45 @@
 """The ops of the language. Each is defined once, in the file of its family: see `registry.op`."""
 
-from harness.ops import arrays, cast, cores, elementwise, matmul, memory, padding, reductions, scalars, views
+from harness.ops import (
+    arrays,
+    cast,
+    cores,
+    elementwise,
+    gather,
+    gather_load,
+    gemv,
+    generate,
+    matmul,
+    memory,
+    mx,
+    padding,
+    prefetch,
+    reductions,
+    scalars,
+    scatter,
+    select,
+    sort,
+    views,
+)
 
-__all__ = ["arrays", "cast", "cores", "elementwise", "matmul", "memory", "padding", "reductions", "scalars", "views"]
+__all__ = [
+    "arrays",
+    "cast",
+    "cores",
+    "elementwise",
+    "gather",
+    "gather_load",
+    "gemv",
+    "generate",
+    "matmul",
+    "memory",
+    "mx",
+    "padding",
+    "prefetch",
+    "reductions",
+    "scalars",
+    "scatter",
+    "select",
+    "sort",
+    "views",
+]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from harness.core.dtypes import DataType
 from harness.core.finding import Finding, Kind
+from harness.core.names import did_you_mean
 from harness.ir.enums import MemorySpace, SplitMode
 from harness.ir.nodes import Apply, Expr, Loc, Origin, Plan, Stmt, Var
 from harness.ir.types import TensorType, TileType, Type
@@ -106,6 +107,18 @@ class Site:
     def need_kernel(self) -> None:
         if not self.builder.in_kernel:
             raise Fault("syntax", f"{self.name} {_OUTSIDE}")
+
+    def need_a5(self) -> None:
+        if self.builder.arch != "a5":
+            self.fail(f"only a5 has this, and the platform is {self.builder.arch}", "unsupported")
+
+    def choice(self, keyword: str, given: str | int, names: Collection[str]) -> str:
+        """One of `names`, given by itself or by its position."""
+        name = dict(enumerate(names)).get(given, "") if isinstance(given, int) else given
+        if name not in names:
+            options = ", ".join(f"{code} {each!r}" for code, each in enumerate(names))
+            self.fail(f"`{keyword}` cannot be {given!r}{did_you_mean(name, names)}; it takes {options}")
+        return name
 
     def call(self, spelling: str, *args: Any, **kwargs: Any) -> Any:
         """Use another op. "*.add" is `add` at this call's level."""

@@ -12,6 +12,7 @@ from harness.core.dtypes import DataType
 from harness.ir.enums import AtomicType, MemorySpace, TensorLayout, TileLayout
 from harness.ir.nodes import Allocate, Const, Expr, Plan, Var
 from harness.ir.types import INDEX, ScalarType, TensorType, TileType
+from harness.ops import mx
 from harness.ops.builder import Site
 from harness.ops.elementwise import arithmetic_in
 from harness.ops.operands import Index, Indices, Scalar, Shape, Tensor, Tile, constant, describe, literal
@@ -152,7 +153,8 @@ def load(
     target_memory: MemorySpace = MemorySpace.Vec,
     clamp: bool = False,
 ) -> Plan:
-    return fetch(site, tensor, offsets, static_shape(site, shapes), valid_shape, target_memory, clamp)
+    plan = fetch(site, tensor, offsets, static_shape(site, shapes), valid_shape, target_memory, clamp)
+    return mx.unpacking(site, tensor, plan) if tensor.type.layout in mx.LAYOUTS else plan
 
 
 @op("ir.on_chip")

@@ -139,6 +139,11 @@ def embed(data: Data, undef: Data | int, shape: Extents, origin: int) -> TileVal
     return settle(whole, data.shape, origins)
 
 
+def widened(tile: TileValue) -> TileValue:
+    """The same tile, all of it valid."""
+    return settle(tile.data, tile.data.shape, tile.undef) if isinstance(tile, Partial) else tile
+
+
 def either(plain: Callable[..., Any], tracked: Callable[..., Any]) -> Callable[..., Any]:
     """The meaning of an op: `plain` when no input is tracked, and otherwise `tracked`, with its tiles as `Partial`."""
 

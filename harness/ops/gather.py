@@ -1,0 +1,203 @@
+"""Gathers on chip: by index, by byte offset, by a pattern of columns, and by comparison.
+
+Except for `gatherb`, the compiler takes all of the result as valid, so what the card does not write is undefined.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from harness.core.dtypes import DataType
+from harness.ir.enums import MaskPattern
+from harness.ir.nodes import Plan
+from harness.ir.types import TensorType
+from harness.ops.builder import Site
+from harness.ops.indexing import COLUMNS, along, defined, index_dtype, matrices, packed, within
+from harness.ops.memory import fetch, static_shape
+from harness.ops.operands import Scalar, Shape, Tensor, Tile, literal
+from harness.ops.registry import dtypes, op
+from harness.ops.select import COMPARISONS
+from harness.ops.values import NUMPY, Fault, Poison, TileValue, embed, settle, track, widened
+
+if TYPE_CHECKING:
+    from harness.sim.machine import Machine
+
+BLOCK = 32
+
+_GATHERABLE = dtypes("FP32 FP16 INT32 INT16")
+_BYTES = dtypes("FP32 FP16 BF16 INT8 UINT8 INT16 UINT16 INT32 UINT32")
+
+
+def _check_indices(site: Site, src: Any, index: Any) -> None:
+    narrow = site.builder.arch == "a5" and src.type.dtype.get_bit() == 16
+    index_dtype(site, index, DataType.INT32, *[DataType.INT16] * narrow)
+
+
+@op("tile.gather", _GATHERABLE)
+def gather(site: Site, src: Tile, indices: Tile, tmp: Tile) -> Plan:
+    """Each index counts elements from the start of `src`, row after row."""
+    _check_indices(site, src, indices)
+    packed(site, src)
+    shape, origin = indices.type.shape, site.origin()
+    if site.builder.arch == "a2a3" and (tmp.type.dtype, tmp.type.shape) != (indices.type.dtype, shape):
+        site.fail(f"on a2a3 the scratch tile must be a {indices.type}, as the indices are, not a {tmp.type}")
+
+    def run(source: TileValue, index: TileValue, _: TileValue) -> TileValue:
+        source = track(source)
+        places = within(defined(index), source.data.size, "the elements of the source tile")
+        return widened(embed(source.data.take(places), source.undef.take(places), shape, origin))
+
+    return Plan(site.tile(src.type.dtype, shape), run, [src, indices, tmp])
+
+
+@op("pl.gatherb tile.gatherb", _BYTES)
+def gatherb(site: Site, src: Tile, offset: Tile, *, output_dtype: DataType | None = None) -> Plan:
+    """Each offset, in bytes, names a block of 32 bytes."""
+    matrices(site, src=src, offset=offset)
+    index_dtype(site, offset, DataType.UINT32)
+    packed(site, src)
+    dtype, (rows, count) = output_dtype or src.type.dtype, offset.type.shape
+    if dtype not in _BYTES[site.builder.arch]:
+        site.fail(f"cannot give {dtype}", "dtype")
+    size, origin = NUMPY[dtype].itemsize, site.origin()
+    shape = rows, count * BLOCK // size
+
+    def run(source: TileValue, offsets: TileValue) -> TileValue:
+        source, starts = track(source), defined(offsets)
+        within(starts, source.data.nbytes - BLOCK + 1, "where a block of the source tile can start", "offset")
+        if np.count_nonzero(starts % BLOCK):
+            raise Fault("alignment", f"the offset {starts[starts % BLOCK != 0][0]} is no multiple of {BLOCK} bytes")
+        places = (starts[..., None] + np.arange(BLOCK)).reshape(len(starts), starts.shape[1] * BLOCK // size, size)
+        data = np.ascontiguousarray(source.data).view(np.uint8).take(places).view(NUMPY[dtype])[..., 0]
+        return embed(data, source.undef.take(places // source.data.itemsize).max(-1), shape, origin)
+
+    return Plan(site.tile(dtype, shape), run, [src, offset])
+
+
+@op("tile.gather_mask", _GATHERABLE)
+def gather_mask(site: Site, src: Tile, mask_pattern: MaskPattern, *, output_dtype: DataType | None = None) -> Plan:
+    matrices(site, src=src)
+    dtype, taken, (rows, columns) = output_dtype or src.type.dtype, COLUMNS[mask_pattern], src.type.shape
+    if dtype.get_bit() != src.type.dtype.get_bit():
+        site.fail(f"keeps the bits, so `output_dtype` must be as wide as {src.type.dtype}, unlike {dtype}", "dtype")
+    if columns % taken.step:
+        site.fail(f"{mask_pattern.name} takes one column in {taken.step}, which does not divide {src.type}")
+    shape, origin = (rows, columns // taken.step), site.origin()
+
+    def run(source: TileValue) -> TileValue:
+        data, undef = track(source).corner()
+        if len(data) > 1 and data.shape[1] < columns:
+            raise Fault("unsupported", "a mask pattern over several partly valid rows is not simulated: use pl.fillpad")
+        return widened(embed(data[:, taken].view(NUMPY[dtype]), undef[:, taken], shape, origin))
+
+    return Plan(site.tile(dtype, shape), run, [src])
+
+
+@op("tile.gather_compare", dtypes("FP32 FP16 INT32", a5="INT16"))
+def gather_compare(
+    site: Site,
+    src: Tile,
+    kvalue: Scalar,
+    tmp: Tile | None = None,
+    *,
+    cmp_mode: str | int = "eq",
+    offset: int = 0,
+    out_cols: int,
+    count_dtype: DataType | None = None,
+) -> Plan:
+    """For each row, the flat indices of its matches, counted from `offset`; and a row of how many each has."""
+    site.scratch(tmp)
+    matrices(site, src=src)
+    mode, on_a5 = site.choice("cmp_mode", cmp_mode, COMPARISONS), site.builder.arch == "a5"
+    if mode != "eq" and (mode != "gt" or (src.type.dtype is DataType.INT32 and not on_a5)):
+        site.fail(
+            f"{site.builder.arch} cannot gather {src.type.dtype} by {mode}: it has eq, and gt for floats", "dtype"
+        )
+    counted = count_dtype or DataType.INT32
+    if out_cols < 1 or counted not in (DataType.INT32, DataType.UINT32):
+        site.fail("needs a positive `out_cols`, and INT32 or UINT32 as `count_dtype`")
+    (rows, columns), origin = src.type.shape, site.origin(f"{site.name} writes only as many indices as a row matches")
+
+    def run(source: TileValue, wanted: Any) -> tuple[TileValue, TileValue]:
+        data, undef = track(source).corner()
+        doubt = undef.max(1, initial=getattr(wanted, "undef", 0))
+        matches = COMPARISONS[mode](data, 0 if isinstance(wanted, Poison) else wanted) & (doubt == 0)[:, None]
+        counts = within(matches.sum(1), out_cols + 1, "which `out_cols` has room for", "count of matches")
+        lanes = 256 // data.itemsize  # On a5 the indices advance by whole registers.
+        stride = -(-data.shape[1] // lanes) * lanes if on_a5 else columns
+        found, origins = np.zeros((rows, out_cols), np.int32), np.full((rows, out_cols), origin, np.int32)
+        row, column = np.nonzero(matches)
+        slots = row, matches.cumsum(1)[row, column] - 1
+        found[slots], origins[slots] = offset + row * stride + column, 0
+        origins[: len(doubt)] = np.where(doubt[:, None], doubt[:, None], origins[: len(doubt)])
+        totals = embed(counts[None].astype(NUMPY[counted]), doubt[None], (1, rows), origin)
+        return settle(found, found.shape, origins), widened(totals)
+
+    types = site.tile(DataType.INT32, (rows, out_cols)), site.tile(counted, (1, rows))
+    return Plan(types, run, [src, site.call("ir.element", kvalue, src.type.dtype)])
+
+
+def _reader(site: Site, operand: Any, shape: Shape) -> Callable[..., TileValue]:
+    """Reads a corner of a tensor or a tile. The compiler loads a tensor row by row, so it needs no room on chip."""
+    if not isinstance(operand.type, TensorType):
+        return lambda machine, tile: tile
+    zeros = (0,) * len(shape)
+    run = fetch(site, operand, tuple(map(literal, zeros)), shape).run
+    return lambda machine, view: run(machine, view, zeros, None)  # type: ignore[no-any-return]
+
+
+def _gather_along(site: Site, input: Any, dim: int, index: Any) -> Plan:
+    shape, rank, dtype = static_shape(site, index.type.shape), len(input.type.shape), input.type.dtype
+    site.same_rank(input, index=shape)
+    _check_indices(site, input, index)
+    if (rank, dim) not in ((2, 1), (2, -1)) and not (rank == 3 and -3 <= dim < 3):
+        site.fail(f"takes the last of two axes or any of three, not axis {dim} of {input.type}")
+    axis = dim % rank
+    if dtype not in _GATHERABLE[site.builder.arch] or (axis < rank - 1 and dtype.get_bit() != 32):
+        site.fail(f"takes FP32 and INT32, and on the last axis FP16 and INT16, but not {dtype}", "dtype")
+    if any(n != axis and (input.type.shape[n] or shape[n]) < shape[n] for n in range(rank)):
+        site.fail(f"off axis {axis}, the indices, a {index.type}, reach beyond {input.type}")
+    reach = static_shape(site, (*shape[:axis], input.type.shape[axis], *shape[axis + 1 :]))
+    read_source, read_index, origin = _reader(site, input, reach), _reader(site, index, shape), site.origin()
+
+    def run(machine: Machine, source: Any, indices: Any) -> TileValue:
+        tile, given = track(read_source(machine, source)), defined(read_index(machine, indices))
+        places = along(within(given, reach[axis], f"axis {axis} of the source"), axis)
+        return widened(embed(tile.data[places], tile.undef[places], shape, origin))
+
+    reads = [each for each in (input, index) if isinstance(each.type, TensorType)]
+    return Plan(site.tile(dtype, shape), run, [input, index], machine=True, reads=reads)
+
+
+@op("pl.gather tensor.gather", _GATHERABLE)
+def gather_tensor(
+    site: Site,
+    input: Tensor | Tile,
+    dim: int | None = None,
+    index: Tensor | Tile | None = None,
+    *,
+    mask_pattern: MaskPattern | None = None,
+    output_dtype: DataType | None = None,
+    kvalue: Scalar | None = None,
+    cmp_mode: str | int | None = None,
+    out_cols: int | None = None,
+    offset: int = 0,
+    count_dtype: DataType | None = None,
+) -> Plan:
+    """Along an axis, as `torch.gather`; or as `tile.gather_mask`; or as `tile.gather_compare`."""
+    forms = (dim, index), (mask_pattern, output_dtype), (kvalue, cmp_mode, out_cols, offset or None, count_dtype)
+    source: Any = input
+    if sum(any(each is not None for each in form) for form in forms) == 1:
+        if dim is not None and index is not None:
+            return _gather_along(site, input, dim, index)
+        tile = site.load(source) if isinstance(input.type, TensorType) else source
+        if mask_pattern is not None:
+            return gather_mask(site, tile, mask_pattern, output_dtype=output_dtype)
+        if kvalue is not None and cmp_mode is not None and out_cols is not None:
+            return gather_compare(
+                site, tile, kvalue, cmp_mode=cmp_mode, offset=offset, out_cols=out_cols, count_dtype=count_dtype
+            )
+    site.fail("takes either `dim` and `index`, or `mask_pattern`, or `kvalue`, `cmp_mode` and `out_cols`")

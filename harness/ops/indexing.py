@@ -1,0 +1,107 @@
+"""What the gathers and the scatters share: checked indices, mask patterns, and single elements of global memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from harness.core.dtypes import DataType
+from harness.ir.enums import MaskPattern
+from harness.ir.nodes import Expr, Var
+from harness.ops.builder import Site
+from harness.ops.values import Data, Fault, Partial, TileValue, track
+
+if TYPE_CHECKING:
+    from harness.sim.machine import Machine
+    from harness.sim.memory import View
+
+COLUMNS = {
+    MaskPattern.P0101: slice(0, None, 2),
+    MaskPattern.P1010: slice(1, None, 2),
+    MaskPattern.P0001: slice(0, None, 4),
+    MaskPattern.P0010: slice(1, None, 4),
+    MaskPattern.P0100: slice(2, None, 4),
+    MaskPattern.P1000: slice(3, None, 4),
+    MaskPattern.P1111: slice(0, None, 1),
+}
+
+
+def matrices(site: Site, **operands: Expr[Any]) -> None:
+    for name, operand in operands.items():
+        if len(operand.type.shape) != 2:
+            site.fail(f"`{name}` must have two axes, but is a {operand.type}")
+
+
+def index_dtype(site: Site, index: Expr[Any], *allowed: DataType) -> None:
+    if index.type.dtype not in allowed:
+        site.fail(f"the indices must be {' or '.join(map(str, allowed))} here, not {index.type.dtype}", "dtype")
+
+
+def packed(site: Site, tile: Expr[Any]) -> None:
+    """The card counts a flat index from the start of the tile, and would step over a window's gaps as its own."""
+    source = tile.source if isinstance(tile, Var) else None
+    parent = source.plan.alias if source and source.op.name == "slice" else None
+    if parent and tile.type.shape[0] > 1 and tile.type.shape[-1] != parent.type.shape[-1]:
+        site.fail("flat indices into some columns of a wider tile are not simulated; copy them first", "unsupported")
+
+
+def defined(index: TileValue) -> Data:
+    """The valid region of a tile of indices."""
+    return (index.defined("an index") if isinstance(index, Partial) else index).astype(np.int64)
+
+
+def within(index: Data, limit: int, what: str, name: str = "index") -> Data:
+    outside = np.argwhere((index < 0) | (index >= limit))
+    if len(outside):
+        at = outside[0].tolist()
+        raise Fault("out-of-bounds", f"the {name} {index[tuple(at)]}, at {at}, is outside 0 to {limit - 1}, {what}")
+    return index
+
+
+def along(index: Data, axis: int) -> tuple[Data, ...]:
+    """The places that `index` names on one axis, each keeping its own place on the others."""
+    places = list(np.indices(index.shape, sparse=True))
+    places[axis] = index
+    return tuple(places)
+
+
+def last_wins(places: Data) -> tuple[Data, Data]:
+    """The distinct places in rising order, and for each the position of the last write to it."""
+    distinct, from_end = np.unique(places.reshape(-1)[::-1], return_index=True)
+    return distinct, places.size - 1 - from_end
+
+
+def flat_size(view: View) -> int:
+    if not view.data.flags.c_contiguous:
+        raise Fault("unsupported", f"flat indices into {view.name}, which is not contiguous, are not simulated")
+    return view.data.size
+
+
+def stretches(view: View, places: Data) -> Iterator[tuple[View, slice]]:
+    """The windows that cover these rising flat places and nothing else, each with its part of `places`."""
+    shape = view.data.shape
+    starts = np.flatnonzero((np.diff(places, prepend=-2) != 1) | (places % shape[-1] == 0)).tolist()
+    corners = np.transpose(np.unravel_index(places[starts], shape)).tolist()
+    for start, stop, at in zip(starts, [*starts[1:], len(places)], corners, strict=False):
+        yield view.window(tuple(at), (1,) * (len(shape) - 1) + (stop - start,)), slice(start, stop)
+
+
+def read_at(machine: Machine, site: Site, view: View, places: Data) -> Partial:
+    """The elements at these flat places of a view. Only they are read."""
+    if view.buffer.whole is None:  # Nothing writes it, so it is defined and takes part in no race.
+        return track(view.data[np.unravel_index(places.reshape(-1), view.data.shape)].reshape(places.shape))
+    distinct, inverse = np.unique(places, return_inverse=True)
+    data, undef = np.empty(distinct.shape, view.data.dtype), np.empty(distinct.shape, np.int32)
+    for window, part in stretches(view, distinct):
+        found = track(window.read(machine, site))
+        data[part], undef[part] = found.data.reshape(-1), found.undef.reshape(-1)
+    return Partial(data[inverse].reshape(places.shape), places.shape, undef[inverse].reshape(places.shape))
+
+
+def write_at(machine: Machine, site: Site, view: View, places: Data, data: Data, undef: Data, stamp: int) -> None:
+    distinct, last = last_wins(places)
+    data, undef = data.reshape(-1)[last], undef.reshape(-1)[last]
+    for window, part in stretches(view, distinct):
+        window.write(machine, site, data[part].reshape(window.shape), undef[part].reshape(window.shape), stamp)

@@ -1,0 +1,112 @@
+"""Products in the MX format, on a5: FP8 data, with a power of two as the scale of each 32 elements along K."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from harness.core.dtypes import DataType
+from harness.ir.enums import MemorySpace, TensorLayout
+from harness.ir.nodes import Plan, Var
+from harness.ir.types import TileType
+from harness.ops.builder import Site
+from harness.ops.indexing import matrices
+from harness.ops.matmul import product
+from harness.ops.operands import Tensor, Tile
+from harness.ops.registry import dtypes, op
+from harness.ops.values import NUMPY, Data, Extents, Fault, TileValue, settle, track
+
+GROUP = 32
+LAYOUTS = (TensorLayout.MX_A_ZZ, TensorLayout.MX_B_NN)
+
+_DATA = dtypes("", a5="FP8E4M3FN")
+_SCALES = (DataType.FP8E8M0, DataType.UINT8)
+
+
+def unpacking(site: Site, tensor: Tensor, load: Plan) -> Plan:
+    """The load of scales, which global memory holds in boxes of 16 rows of A, or columns of B, by 2 groups."""
+    site.need_a5()
+    matrices(site, tensor=tensor)
+    assert isinstance(load.type, TileType)
+    if load.type.dtype not in _SCALES or load.type.space is not MemorySpace.Mat:
+        site.fail(f"a tensor in {tensor.type.layout.name} holds FP8E8M0 or UINT8 scales, and loads into Mat", "dtype")
+    shape, of_a = load.type.shape, tensor.type.layout is TensorLayout.MX_A_ZZ
+    lines, groups = shape if of_a else shape[::-1]
+    if lines % 16 or groups % 2:
+        site.fail(f"{load.type} is not made of whole boxes of scales", "alignment")
+
+    def unpack(array: Data) -> Data:
+        by_line = array.reshape(lines // 16, groups // 2, 16, 2).swapaxes(1, 2).reshape(lines, groups)
+        return by_line if of_a else by_line.T
+
+    def run(machine: Any, view: Any, at: Extents, wanted: Extents | None) -> TileValue:
+        if not (view.shape[1] == shape[1] and at[0] % 16 == 0 if of_a else view.shape == shape):
+            raise Fault("unsupported", "of packed scales, only all of B's or whole boxes of rows of A's can be loaded")
+        tile = track(load.run(machine, view, at, None))
+        return settle(unpack(tile.data), wanted or shape, unpack(tile.undef))
+
+    return replace(load, run=run)
+
+
+def _check_scale(site: Site, scale: Tile, data: Tile, axis: int) -> None:
+    shape = list(data.type.shape)
+    shape[axis] //= GROUP
+    if data.type.dtype is not DataType.FP8E4M3FN or scale.type.dtype not in _SCALES:
+        given = f"{data.type.dtype} with {scale.type.dtype}"
+        site.fail(f"takes FP8E4M3FN data with FP8E8M0 scales, not {given}; convert the data with pl.cast", "dtype")
+    if list(scale.type.shape) != shape:
+        site.fail(f"the scales of {data.type} have the shape {shape}, not {list(scale.type.shape)}")
+    layout, source = LAYOUTS[1 - axis], scale.source if isinstance(scale, Var) else None
+    while source and source.op.name == "move":
+        source = source.args["tile"].source
+    if source and source.op.name == "load" and source.args["tensor"].type.layout is not layout:
+        site.fail(f"the card reads these scales as packed, so their tensor must have the layout pl.{layout.name}")
+
+
+def _scaled(tile: TileValue, scale: TileValue, axis: int) -> TileValue:
+    tile, scale = track(tile), track(scale)
+    factors = scale.data.view(NUMPY[DataType.FP8E8M0]).astype(np.float32).repeat(GROUP, axis)
+    undef = np.maximum(tile.undef, scale.undef.repeat(GROUP, axis))
+    return settle(tile.data.astype(np.float32) * factors, tile.valid, undef)
+
+
+def _product(
+    site: Site,
+    lhs: Tile,
+    lhs_scale: Tile,
+    rhs: Tile,
+    rhs_scale: Tile,
+    addend: Tile | None = None,
+    *,
+    bias: bool = False,
+) -> Plan:
+    site.need_a5()
+    matrices(site, lhs=lhs, rhs=rhs)
+    (rows, depth), columns = lhs.type.shape, rhs.type.shape[1]
+    if rows % 16 or depth % 64 or columns % 32:
+        site.fail(f"M, K and N must be multiples of 16, 64 and 32, not {rows}, {depth} and {columns}", "alignment")
+    _check_scale(site, lhs_scale, lhs, 1)
+    _check_scale(site, rhs_scale, rhs, 0)
+    plan = product(site, lhs, rhs, addend, bias=bias)
+
+    def run(a_scale: TileValue, b_scale: TileValue, a: TileValue, b: TileValue, *others: Any) -> Any:
+        return plan.run(_scaled(a, a_scale, 1), _scaled(b, b_scale, 0), *others)
+
+    return replace(plan, run=run, inputs=[lhs_scale, rhs_scale, *plan.inputs])
+
+
+@op("pl.matmul_mx tile.matmul_mx", _DATA)
+def matmul_mx(site: Site, lhs: Tile, lhs_scale: Tile, rhs: Tile, rhs_scale: Tile) -> Plan:
+    return _product(site, lhs, lhs_scale, rhs, rhs_scale)
+
+
+@op("pl.matmul_mx_acc tile.matmul_mx_acc", _DATA)
+def matmul_mx_acc(site: Site, acc: Tile, lhs: Tile, lhs_scale: Tile, rhs: Tile, rhs_scale: Tile) -> Plan:
+    return _product(site, lhs, lhs_scale, rhs, rhs_scale, acc)
+
+
+@op("pl.matmul_mx_bias tile.matmul_mx_bias", _DATA)
+def matmul_mx_bias(site: Site, lhs: Tile, lhs_scale: Tile, rhs: Tile, rhs_scale: Tile, bias: Tile) -> Plan:
+    return _product(site, lhs, lhs_scale, rhs, rhs_scale, bias, bias=True)

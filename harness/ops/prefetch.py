@@ -1,0 +1,53 @@
+"""Prefetching into the L2 cache. It changes no value and orders nothing, so only its operands are checked."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any
+
+from harness.ir.nodes import Const
+from harness.ir.types import BOOL
+from harness.ops.builder import Site
+from harness.ops.operands import Tensor, describe
+from harness.ops.registry import op
+
+
+class Handle(Enum):
+    """Each member's value is the op that makes it."""
+
+    context = "make_context"
+    event = "async_prefetch"
+    session = "session"
+
+
+def _given(site: Site, *handles: tuple[Any, Handle]) -> None:
+    site.need_kernel()
+    for given, wanted in handles:
+        if given is not wanted:
+            site.fail(f"needs the {wanted.name} that pl.prefetch.{wanted.value} gives, not {describe(given)}")
+
+
+@op("prefetch.make_context")
+def make_context(site: Site) -> Handle:
+    _given(site)
+    return Handle.context
+
+
+@op("prefetch.async_prefetch")
+def async_prefetch(site: Site, src: Tensor, ctx: Any) -> Handle:
+    _given(site, (ctx, Handle.context))
+    if set(src.type.shape[:-1]) - {1} or src.type.shape[-1] is None:
+        site.fail(f"takes one row of a compile-time length, such as [1, 128], not a {src.type}")
+    return Handle.event
+
+
+@op("prefetch.session")
+def session(site: Site, ctx: Any) -> Handle:
+    _given(site, (ctx, Handle.context))
+    return Handle.session
+
+
+@op("prefetch.wait")
+def wait(site: Site, event: Any, session_handle: Any) -> Const:
+    _given(site, (event, Handle.event), (session_handle, Handle.session))
+    return Const(BOOL, True)

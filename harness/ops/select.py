@@ -1,0 +1,116 @@
+"""Comparisons, which give packed masks, and the selections that read them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from harness.core.dtypes import DataType
+from harness.ir.nodes import Plan
+from harness.ir.types import TileType
+from harness.ops.builder import Site
+from harness.ops.elementwise import elementwise
+from harness.ops.operands import Scalar, Tile
+from harness.ops.registry import dtypes, op
+from harness.ops.values import Data, Partial, Poison, TileValue, corner, either, embed, track, widened
+
+COMPARISONS = {
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+ROW_BYTES = 32
+
+_MORE_ON_A5 = "BF16 INT8 UINT8 INT16 UINT16 UINT32 INT64 UINT64"
+_SELECTABLE = dtypes("FP32 FP16 BF16 INT16 UINT16 INT32 UINT32", a5=_MORE_ON_A5)
+
+
+class Mask(Partial):
+    """A fresh mask, which knows the origin of each bit. To any op but a selection, a byte is as bad as its worst."""
+
+    __slots__ = ("bits",)
+
+    def __init__(self, packed: Partial, bits: Data) -> None:
+        super().__init__(packed.data, packed.valid, packed.undef)
+        self.bits = bits
+
+
+def _compare(site: Site, lhs: Tile | Scalar, rhs: Tile | Scalar, cmp_type: int) -> Plan:
+    tiles: list[Any] = [each for each in (lhs, rhs) if isinstance(each.type, TileType)]
+    if not tiles:
+        site.fail("compares a tile; for two scalars use the operators of Python")
+    mode, dtype = site.choice("cmp_type", cmp_type, COMPARISONS), tiles[0].type.dtype
+    on_a2a3 = site.builder.arch == "a2a3"
+    if on_a2a3 and dtype is DataType.INT32 and mode not in ("eq", "ne"):
+        site.fail(f"a2a3 tests INT32 only for equality, and would do that instead of {mode}: cast to FP32", "dtype")
+    as_half = on_a2a3 and dtype in (DataType.INT16, DataType.UINT16)  # It compares their bits as FP16.
+    if as_half and len(tiles) == 2:
+        site.fail(f"a2a3 compares {dtype} only with a scalar: convert with pl.cast", "dtype")
+
+    def compute(a: Data, b: Data) -> Data:
+        holds: Data = COMPARISONS[mode](*((a.view(np.float16), b.view(np.float16)) if as_half else (a, b)))
+        return holds.astype(a.dtype) if site.tensor_level else holds
+
+    plan = elementwise(site, compute, lhs, rhs)
+    run, origin, (*rows, columns) = plan.run, site.origin(), tiles[0].type.shape
+    shape = (*rows, math.ceil(columns / 8 / ROW_BYTES) * ROW_BYTES)
+
+    def pack(*operands: Any) -> Mask:
+        holds = track(run(*operands))
+        data, undef = holds.corner()
+        worst = np.maximum.reduceat(undef, range(0, data.shape[-1], 8), -1) if data.shape[-1] else undef
+        return Mask(track(embed(np.packbits(data, -1, "little"), worst, shape, origin)), holds.undef)
+
+    if site.tensor_level:  # The compiler selects between whole tiles of ones and zeros, so all the result is valid.
+        return Plan(plan.type, lambda *operands: widened(run(*operands)), plan.inputs)
+    return Plan(site.tile(DataType.UINT8, shape), pack, plan.inputs)
+
+
+@op("*.cmp", dtypes("FP32 FP16 INT32 INT16 UINT16", a5=_MORE_ON_A5))
+def cmp(site: Site, lhs: Tile | Scalar, rhs: Tile | Scalar, cmp_type: int = 0) -> Plan:
+    """On tiles, one bit an element, the lowest first, in rows of whole 32 bytes. On tensors, ones and zeros."""
+    return _compare(site, lhs, rhs, cmp_type)
+
+
+@op("pl.cmps tile.cmps", dtypes("FP32 FP16 INT32 INT16 UINT16", a5=_MORE_ON_A5))
+def cmps(site: Site, lhs: Tile, rhs: Scalar, cmp_type: int = 0) -> Plan:
+    return _compare(site, lhs, rhs, cmp_type)
+
+
+def _select(site: Site, mask: Tile, chosen: Tile, other: Tile | Scalar) -> Plan:
+    """The result is valid where `chosen` is. An element is undefined if its bit is, or the element that it takes."""
+    plan = elementwise(site, np.maximum, chosen, other)  # For its type and its checks.
+    (*rows, columns), (*mask_rows, carriers), width = chosen.type.shape, mask.type.shape, mask.type.dtype.get_bit()
+    if not mask.type.dtype.is_int():
+        site.fail(f"the mask holds packed bits, as pl.cmp gives them, and cannot be {mask.type.dtype}", "dtype")
+    if len(mask_rows) != len(rows) or any(map(int.__lt__, (*mask_rows, carriers * width), (*rows, columns))):
+        site.fail(f"the mask, a {mask.type}, does not have a bit for each element of {chosen.type}")
+    origin, everything = site.origin(), corner(chosen.type.shape)
+
+    def unpack(packed: Data) -> Data:
+        return np.unpackbits(np.ascontiguousarray(packed).view(np.uint8), -1, None, "little")[everything]
+
+    def tracked(packed: Partial, a: Partial, b: Any) -> TileValue:
+        bits, where, doubt = unpack(packed.data), corner(a.valid), packed.undef.repeat(width, -1)
+        if isinstance(packed, Mask):
+            doubt[corner(packed.bits.shape)] = packed.bits
+        data = np.where(bits, a.data, b.data if isinstance(b, Partial) else a.data if isinstance(b, Poison) else b)
+        undef = np.maximum(doubt[everything], np.where(bits, a.undef, getattr(b, "undef", 0)))
+        return embed(data[where], undef[where], a.data.shape, origin)
+
+    return Plan(plan.type, either(lambda packed, a, b: np.where(unpack(packed), a, b), tracked), [mask, *plan.inputs])
+
+
+@op("pl.sel tile.sel", _SELECTABLE)
+def sel(site: Site, mask: Tile, lhs: Tile, rhs: Tile, tmp: Tile) -> Plan:
+    return _select(site, mask, lhs, rhs)
+
+
+@op("pl.sels tile.sels", _SELECTABLE)
+def sels(site: Site, mask: Tile, src: Tile, tmp: Tile, scalar: Scalar) -> Plan:
+    return _select(site, mask, src, scalar)
