@@ -6,6 +6,7 @@ Each case has a shape of its own, so each is compiled. Exits with 1 if a ratio i
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
@@ -14,6 +15,8 @@ import time
 from pathlib import Path
 
 LIMITS = {1: 1.5, 200: 3.0}
+# The baseline has its bytecode, which pip wrote. An editable install must be let write its own.
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 CASES = """
 import pypto.language as pl
 import torch
@@ -66,7 +69,7 @@ class Add(PTOTestCase):
 
 def seconds(arguments: list[str], folder: Path) -> float:
     started = time.perf_counter()
-    done = subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
+    done = subprocess.run([sys.executable, *arguments], cwd=folder, env=ENVIRONMENT, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
     return time.perf_counter() - started

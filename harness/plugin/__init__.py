@@ -1,6 +1,11 @@
 """The pytest plugin: one module a concern. A later module's hook wrappers enclose an earlier one's."""
 
-pytest_plugins = [
+import sys
+from importlib import import_module
+
+import pytest
+
+MODULES = [
     "harness.plugin.options",
     "harness.plugin.session",
     "harness.plugin.collection",
@@ -18,3 +23,12 @@ pytest_plugins = [
     "harness.plugin.strength",
     "harness.plugin.progress",
 ]
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    # pytest rewrites the asserts of a plugin's whole package, and of each module in `pytest_plugins`. That sets aside
+    # the bytecode that pip compiled, and where pytest cannot keep its own it costs every run a second.
+    for finder in sys.meta_path:
+        getattr(finder, "_must_rewrite", set()).discard("harness")
+    for name in MODULES:
+        pluginmanager.register(import_module(name), name)
