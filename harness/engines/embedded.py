@@ -54,7 +54,7 @@ class EmbeddedEngine:
         findings = [*builder.findings, *checks.check(built)]
         if len(built.entry.params) == len(specs):
             findings += disagreements(built, list(specs.values()))
-        if not builder.findings:
+        if not builder.faults:
             findings += _left_over(built, results)
         if any(finding.severity == "error" for finding in findings):
             raise CaseError(findings)

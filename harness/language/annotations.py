@@ -100,7 +100,8 @@ class Annotation:
 
     @property
     def layout(self) -> TensorLayout:
-        return self.detail(TensorLayout) or getattr(self.view, "layout", TensorLayout.ND)
+        layout: TensorLayout = self.detail(TensorLayout) or getattr(self.view, "layout", TensorLayout.ND)
+        return layout
 
 
 @dataclass(frozen=True)

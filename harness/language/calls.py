@@ -73,13 +73,13 @@ def _inline(caller: Frame, node: ast.expr, source: Source, given: dict[str, Any]
         results.append(value)
 
     with _entering(caller.unit, source):
-        frame, faults = Frame(caller.unit, source, on_return), len(caller.builder.findings)
+        frame, faults = Frame(caller.unit, source, on_return), caller.builder.faults
         for name, value in given.items():
             frame.bind(name, value)
             parameters.bind_symbols(frame, node, value, parameters.annotation_of(source, name))
         frame.symbols = {**caller.symbols, **frame.symbols}
         statements.block(frame, source.node.body)
-    return results[0] if results else Unusable() if len(caller.builder.findings) > faults else None, frame
+    return results[0] if results else Unusable() if caller.builder.faults > faults else None, frame
 
 
 def output_for(tile: TileType) -> TensorType:
@@ -116,10 +116,10 @@ def _kernel(unit: Unit, source: Source, given: dict[str, Any]) -> Callee:
         frame.emit(Return(frame.loc(node), []))
 
     with _entering(unit, source), unit.builder.block(in_kernel=True, into=callee.function.body):
-        frame, faults = Frame(unit, source, on_return), len(unit.builder.findings)
+        frame, faults = Frame(unit, source, on_return), unit.builder.faults
         callee.function.params = parameters.declare(frame, given)
         statements.block(frame, source.node.body)
-    callee.result = shapes[0] if shapes else Unusable() if len(unit.builder.findings) > faults else None
+    callee.result = shapes[0] if shapes else Unusable() if unit.builder.faults > faults else None
     callee.hidden, callee.function.attrs = list(hidden.values()), frame.attrs
     callee.function.params += callee.hidden
     unit.kernels[key] = callee
@@ -130,6 +130,14 @@ def _argument(frame: Frame, node: ast.expr, kernel: Function, param: Param, valu
     declared, what = param.var.type, f"the parameter {param.var.name!r} of {kernel.name!r} ({param.loc})"
     given = getattr(value, "type", None)
     if isinstance(declared, ScalarType) and isinstance(given, ScalarType):
+        if (
+            isinstance(value, Const)
+            and given.dtype.is_float()
+            and abs(round(value.value, 6) - value.value) > abs(value.value) / 1024
+        ):
+            message = f"the real compiler writes a constant argument with six decimals, so {value.value} becomes"
+            cure = f"{value.value:.6f} on a card; write the constant in the kernel"
+            frame.report(node, Fault("dtype", f"{message} {cure}"), "warning")
         return value if given == TASK_ID else frame.call(node, "ir.slot", value, declared.dtype)  # type: ignore[no-any-return]
     if given is None or parameters.disagreement(declared, given):
         raise Fault("signature", f"{what} is declared {declared}, but is given {describe(value)}")
@@ -164,6 +172,7 @@ def launch(frame: Frame, node: ast.expr, source: Source, given: dict[str, Any]) 
     passed: dict[Any, Any] = {}
     for param in callee.function.params:
         name = param.var.name
+        argument: Expr[Any]
         if param in callee.hidden:
             frame.emit(output := allocation(frame, loc, param.var.type, name))
             argument = passed[param.var] = output.result
@@ -183,11 +192,11 @@ def launch(frame: Frame, node: ast.expr, source: Source, given: dict[str, Any]) 
 
 def as_one_task(frame: Frame, read: Callable[[], Any]) -> tuple[Any, Launch]:
     """Read a body whose kernels share a cluster, and make its launches the parts of one task."""
-    faults = len(frame.builder.findings)
+    faults = frame.builder.faults
     with frame.builder.block() as body:
         result = read()
     found = list(launches(body))
-    if not found and len(frame.builder.findings) > faults:
+    if not found and frame.builder.faults > faults:
         raise Abandoned
     if not found:
         raise Fault("syntax", "this launches no kernel")

@@ -191,7 +191,8 @@ def _counted(
     if init_values is not None:
         if not (isinstance(target, ast.Tuple) and len(target.elts) == 2):
             raise Fault("syntax", "with `init_values`, write `for i, (a, b) in ...`")
-        target, seeds = target.elts[0], _seeds(target.elts[1], init_values)
+        seeds = _seeds(target.elts[1], init_values)
+        target = target.elts[0]
     if not isinstance(target, ast.Name):
         raise Fault("syntax", "a loop has one index; to carry values as well, give it `init_values`")
     if kind in (ForKind.Parallel, ForKind.Unroll) and _jumps(node.body):

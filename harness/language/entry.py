@@ -67,9 +67,9 @@ class Front:
             frame.report(source.node, fault)
         for index, param in enumerate(entry.params):
             builder.origins[index] = builder.origins[index]._replace(loc=param.loc)
-        if not any(finding.severity == "error" for finding in builder.findings):
+        if not builder.faults:
             orchestration.fuse_assembles(builder, entry)
-            orchestration.derive_directions(program)
+            builder.findings += orchestration.derive_directions(program)
             orchestration.derive_tags(program)
             if source.options.get("auto_scope", True):
                 entry.body = orchestration.scoped(entry.body)

@@ -108,7 +108,9 @@ def _evaluate(frame: Frame, node: ast.expr, expected: Type | None) -> Any:
         case ast.Slice():
             return slice(*(each and constant(evaluate(frame, each)) for each in (node.lower, node.upper, node.step)))
         case ast.JoinedStr():
-            parts = (evaluate(frame, each.value if hasattr(each, "conversion") else each) for each in node.values)
+            parts = _items(
+                frame, [each.value if isinstance(each, ast.FormattedValue) else each for each in node.values]
+            )
             return "".join(part if isinstance(part, str) else describe(part) for part in parts)
     raise refuse(node)
 

@@ -8,7 +8,7 @@ import inspect
 from collections import ChainMap
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from harness.ir.enums import FunctionType, MemorySpace, ParamDirection
 from harness.language.annotations import Annotation
@@ -16,6 +16,8 @@ from harness.language.parameters import annotation_of
 from harness.language.source import Source
 from harness.ops.registry import SPELLINGS
 from harness.ops.values import Fault
+
+Node = TypeVar("Node", bound=ast.AST)
 
 _SPACES = {"UB": "Vec", "L1": "Mat", "L0A": "Left", "L0B": "Right", "L0C": "Acc"}
 _NUMBERED = dict(enumerate(_SPACES.values(), 1))
@@ -37,7 +39,7 @@ def _dotted(like: ast.AST, *path: str) -> ast.expr:
     return _placed(ast.parse(".".join(path), mode="eval").body, like)
 
 
-def _placed(node: Any, like: ast.AST) -> Any:
+def _placed(node: Node, like: ast.AST) -> Node:
     for each in ast.walk(node):
         ast.copy_location(each, like)
     return node
@@ -162,7 +164,9 @@ def rewrite(entry: Source) -> dict[Source, Source]:
     for source, node in nodes.items():
         if node or old:
             rewritten[source] = clone = copy.copy(source)
-            clone.node = _Unannotated().visit(copy.deepcopy(node or source.node)) if old else node
+            clone.node = node or source.node
+            if old:
+                clone.node = _Unannotated().visit(copy.deepcopy(clone.node))
     if old and entry.kind is not FunctionType.InCore:
         _pass_outputs(rewritten[entry])
     return rewritten
@@ -177,7 +181,8 @@ class _Unannotated(ast.NodeTransformer):
 
 def _pass_outputs(entry: Source) -> None:
     """The targets of a call stood for the outputs that it left out, and what the entry returned took further slots."""
-    node, annotations, language = entry.node, _annotations(entry), {}
+    node, annotations = entry.node, _annotations(entry)
+    language: dict[str, Any] = {}
     returns = [each.value for each in ast.walk(node) if isinstance(each, ast.Return) and each.value]
     returned = [name for value in returns[-1:] for name in map(ast.unparse, getattr(value, "elts", [value]))]
     outputs: dict[str, Any] = {}

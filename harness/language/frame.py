@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from harness.core.finding import Kind
+from harness.core.finding import Kind, Severity
 from harness.ir.nodes import Expr, Loc, Stmt, Var
 from harness.ir.trail import FOLLOWER
 from harness.language.liveness import liveness
@@ -90,8 +90,8 @@ class Frame:
             value.name = name
         self.names[name] = value if value is None else literal(value)
 
-    def report(self, node: ast.stmt | ast.arg, fault: Fault) -> None:
-        finding = Loc(self.source.file, fault.line or node.lineno).finding(fault.kind, fault.message)
+    def report(self, node: ast.stmt | ast.expr | ast.arg, fault: Fault, severity: Severity = "error") -> None:
+        finding = Loc(self.source.file, fault.line or node.lineno).finding(fault.kind, fault.message, severity)
         if finding not in self.builder.findings:
             self.builder.findings.append(finding)
 

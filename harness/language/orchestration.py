@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
+from harness.core.finding import Finding
 from harness.ir.enums import ForKind, ParamDirection
 from harness.ir.nodes import Allocate, Apply, Expr, For, Function, If, Launch, Program, Scope, Stmt, Tag, Var, While
 from harness.ir.types import ScalarType, TensorType
@@ -21,33 +23,46 @@ def _accessed(function: Function) -> tuple[set[Var], set[Var]]:
     return read, {root for plan in plans for tensor in plan.writes for root in roots(tensor, params)}
 
 
-def derive_directions(program: Program) -> None:
-    """A parameter that is written stops being an input, in a kernel and then in the entry."""
+def derive_directions(program: Program) -> Iterator[Finding]:
+    """A parameter that is written stops being an input, in a kernel and then in the entry.
+
+    The entry's direction says whether a tensor is copied to the card and back. The compiler changes it only for the
+    first call that writes the parameter itself: it does not look through a slice or a loop.
+    """
     for kernel in kernels(program):
         read, written = _accessed(kernel)
         for param in kernel.params:
             if param.direction is In and param.var in written:
                 param.direction = InOut if param.var in read else Out
     read, program.written = _accessed(program.entry)
-    held: dict[Var, set[ParamDirection]] = {}
+    first: dict[Expr[Any], ParamDirection] = {}
     for part in (part for launch in launches(program.entry.body) for part in launch.parts):
         for param, argument in zip(part.kernel.params, part.args, strict=True):
-            whole = roots(argument, through_views=False)
-            for root in roots(argument):
-                program.written.update([root] if param.direction is not In else [])
-                held.setdefault(root, set()).add(param.direction if root in whole else In)
+            if param.direction is In:
+                read.update(set(roots(argument)) - program.written)
+            else:
+                first.setdefault(argument, param.direction)
+                program.written.update(roots(argument))
     for param in program.entry.params:
-        directions = held.get(param.var, set())
-        if InOut in directions:
+        var, promoted = param.var, first.get(param.var)
+        if param.direction is In and var in program.written:
+            if promoted is None or (promoted is Out and var in read):
+                lost = "copy it back from the card" if promoted is None else "copy it to the card, though it is read"
+                message = f"{var.name!r} is declared an input and is written, so the real runtime may not {lost}"
+                yield param.loc.finding("signature", f"{message}: declare it pl.Out or pl.InOut", "warning")
+                promoted = InOut
+            param.direction = promoted
+        elif promoted is InOut:
             param.direction = InOut
-        elif param.direction is In and param.var in program.written:
-            param.direction = Out if directions == {Out} and param.var not in read else InOut
         elif param.direction is Out:
-            program.written.add(param.var)
+            program.written.add(var)
 
 
 def derive_tags(program: Program) -> None:
-    """An output is held as an in-out, and so ordered, in a sequential loop or after another writer of its buffer."""
+    """An output is held as an in-out, and so ordered, in a sequential loop or after another writer of it.
+
+    A slice counts as a tensor of its own here, so two slices of the same bytes are not ordered for that.
+    """
     in_out = {param.var for param in program.entry.params if param.direction is InOut}
 
     def visit(body: list[Stmt], written: set[Var], sequential: bool) -> None:
@@ -71,10 +86,11 @@ def _tag(launch: Launch, written: set[Var], sequential: bool) -> None:
                 earlier = directions.get(argument, param.direction)
                 directions[argument] = param.direction if earlier is param.direction else InOut
     for tensor, direction in directions.items():
-        ordered = direction is InOut or sequential or not written.isdisjoint(roots(tensor))
+        ordered = direction is InOut or sequential or not written.isdisjoint(roots(tensor, through_views=False))
         tag = Tag.INPUT if direction is In else Tag.INOUT if ordered else Tag.OUTPUT_EXISTING
         launch.tags.append((tensor, Tag.NO_DEP if tensor in launch.no_dep else tag))
-    written.update(root for tensor, direction in directions.items() if direction is not In for root in roots(tensor))
+    for tensor, direction in directions.items():
+        written.update(roots(tensor, through_views=False) if direction is not In else ())
     written.update(output.result for output in launch.outputs)
 
 

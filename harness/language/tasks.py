@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from harness.core.dtypes import DataType
-from harness.ir.enums import FunctionType, Level, Role, ScopeMode, SplitMode
+from harness.ir.enums import FunctionType, Level, ParamDirection, Role, ScopeMode, SplitMode
 from harness.ir.nodes import Expr, Function, Launch, Param, Part, Scope, Var
 from harness.ir.types import TASK_ID, TensorType, TileType
 from harness.ir.walk import definitions, free_variables, roots, walk
@@ -56,6 +56,10 @@ def outline(frame: Frame, node: ast.stmt, name: str, attrs: dict[str, Any], read
             if not isinstance(value, Var) or value not in inside:
                 return value
             if isinstance(value.type, TileType):
+                annotation = frame.source.signature.parameters.get(name)
+                if getattr(annotation and annotation.annotation, "direction", None) is ParamDirection.Out:
+                    message = f"assigning to {name!r} only rebinds the name; to write the tensor, use `{name}[:] = ...`"
+                    frame.report(node, Fault("unwritten", message), "warning")
                 outputs.append(calls.allocation(frame, loc, calls.output_for(value.type), name))
                 outputs[-1].result.name = name
                 return frame.call(node, "ir.publish", value, outputs[-1].result)

@@ -29,6 +29,10 @@ class Builder:
     in_kernel: bool = False
     lanes: SplitMode | None = None  # The mode of the `pl.split_aiv` region that is being built.
 
+    @property
+    def faults(self) -> int:
+        return sum(finding.severity == "error" for finding in self.findings)
+
     @contextmanager
     def block(self, *, in_kernel: bool | None = None, into: list[Stmt] | None = None) -> Iterator[list[Stmt]]:
         outer = self.body, self.in_kernel

@@ -20,7 +20,8 @@ def to_array(tensor: torch.Tensor, dtype: DataType) -> Data:
 
 
 def to_tensor(array: Data, dtype: torch.dtype) -> torch.Tensor:
-    raw, shape = np.ascontiguousarray(array).reshape(-1).view(np.uint8), array.shape
+    raw: Data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    shape = array.shape
     if array.dtype == NUMPY[DataType.FP4]:
         raw, shape = raw[::2] & 15 | raw[1::2] << 4, (*shape[:-1], shape[-1] // 2)
     return torch.from_numpy(raw if raw.flags.writeable else raw.copy()).view(dtype).reshape(shape)

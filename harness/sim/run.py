@@ -14,7 +14,7 @@ from harness.core.config import RunConfig
 from harness.core.finding import CaseError, Finding
 from harness.core.rings import resolve_rings
 from harness.ir.enums import ParamDirection
-from harness.ir.nodes import Program
+from harness.ir.nodes import Loc, Program
 from harness.ir.types import TensorType
 from harness.ops.values import BORN, Data, Fault
 from harness.sim.lower import Lowered
@@ -45,8 +45,8 @@ def run(lowered: Lowered, arguments: Sequence[Data | int | float], config: RunCo
     except Fault as fault:
         stopped = [*filter(None, [fault.cause]), _explain(lowered, machine, fault)]
     except UnboundLocalError as error:
-        fault = Fault("uninitialized", "this uses a variable that only a branch or a loop which did not run assigns")
-        stopped = [_explain(lowered, machine, fault.with_traceback(error.__traceback__))]
+        unset = Fault("uninitialized", "this uses a variable that only a branch or a loop which did not run assigns")
+        stopped = [_explain(lowered, machine, unset.with_traceback(error.__traceback__))]
     except Deadlock as deadlock:
         stopped = [_explain_deadlock(lowered, deadlock)]
     finally:
@@ -89,7 +89,7 @@ def _explain(lowered: Lowered, machine: Machine, fault: Fault) -> Finding:
 
 
 def _explain_deadlock(lowered: Lowered, deadlock: Deadlock) -> Finding:
-    waiting = {}
+    waiting: dict[Loc, str] = {}
     for core in deadlock.cores:
         frame = core.steps.gi_frame  # type: ignore[attr-defined]
         found = lowered.locate(frame, frame.f_lineno)
