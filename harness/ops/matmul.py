@@ -13,23 +13,16 @@ from harness.ir.nodes import Plan
 from harness.ops.builder import Site
 from harness.ops.operands import Scalar, Tile
 from harness.ops.registry import dtypes, op
-from harness.ops.values import NUMPY, Data, Partial, TileValue, corner, either, embed
+from harness.ops.values import Data, Partial, TileValue, corner, either, embed
 
 CUBE = dtypes("FP16 BF16 FP32 INT8", a5="FP8E4M3FN FP8E5M2")
-_BF16, _HALF = NUMPY[DataType.BF16], np.uint32(16)
 
 
 def _multiply(a: Data, b: Data) -> Data:
     if a.dtype.kind == "i":  # Exact, and far quicker than NumPy's integer product.
         return np.matmul(a.astype(np.float64), b.astype(np.float64)).astype(np.int64).astype(np.int32)
-    product: Data = _widened(a) @ _widened(b)
+    product: Data = a.astype(np.float32, copy=False) @ b.astype(np.float32, copy=False)
     return product
-
-
-def _widened(data: Data) -> Data:
-    if data.dtype == _BF16:  # It is the top half of an FP32, and a shift is twice as quick as the conversion.
-        return np.left_shift(data.view(np.uint16), _HALF, dtype=np.uint32).view(np.float32)
-    return data.astype(np.float32, copy=False)
 
 
 def product(
