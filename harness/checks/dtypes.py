@@ -2,23 +2,32 @@
 
 from collections.abc import Iterator
 
+from harness.checks.placement import Placed, is_tile
+from harness.core.dtypes import DataType
 from harness.core.finding import Finding
-from harness.ir.nodes import Apply, Program, Var
-from harness.ir.types import TileType
-from harness.ir.walk import kernels, walk
+from harness.ir.enums import AtomicType
+from harness.ir.nodes import Apply
+from harness.ops.memory import ATOMIC
+from harness.ops.registry import Dtypes
 
 
-def check(program: Program) -> Iterator[Finding]:
-    for stmt in (stmt for kernel in kernels(program) for stmt in walk(kernel.body)):
-        if not isinstance(stmt, Apply) or stmt.op.dtypes is None:
-            continue
-        values = [*(value for name, value in stmt.args.items() if name not in ("acc", "mask", "idx")), *stmt.results]
-        dtype = next((v.type.dtype for v in values if isinstance(v, Var) and isinstance(v.type, TileType)), None)
-        allowed = stmt.op.dtypes[program.arch]
-        if dtype and dtype not in allowed:
-            others = [arch for arch, dtypes in stmt.op.dtypes.items() if dtype in dtypes]
-            yield stmt.loc.finding(
-                "dtype",
-                f"{program.arch} has no `{stmt.op.name}` for {dtype}{f' ({others[0]} has)' if others else ''}. "
-                f"It takes {', '.join(sorted(map(str, allowed)))}: convert with pl.cast",
-            )
+def _demands(stmt: Apply) -> Iterator[tuple[str, DataType, Dtypes]]:
+    if stmt.op.dtypes:
+        values = (*(value for name, value in stmt.args.items() if name != "acc"), *stmt.results)
+        if tile := next(filter(is_tile, values), None):
+            name = "load" if stmt.op.name == "on_chip" else stmt.op.name
+            yield f"`{name}`", tile.type.dtype, stmt.op.dtypes
+    if stmt.args.get("atomic") is AtomicType.Add and stmt.plan.writes:
+        yield "atomic add", stmt.plan.writes[0].type.dtype, ATOMIC
+
+
+def check(placed: Placed) -> Iterator[Finding]:
+    for stmt in placed.applies:
+        for what, dtype, allowed in _demands(stmt):
+            if dtype not in allowed[placed.arch]:
+                other = "".join(f" ({arch} has)" for arch, dtypes in allowed.items() if dtype in dtypes)
+                yield stmt.loc.finding(
+                    "dtype",
+                    f"{placed.arch} has no {what} for {dtype}{other}. "
+                    f"It takes {', '.join(sorted(map(str, allowed[placed.arch])))}: convert with pl.cast",
+                )

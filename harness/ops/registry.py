@@ -77,8 +77,7 @@ def op(
     Args:
         spellings: such as "pl.load tile.load"; "*.add" is short for pl, tile and tensor. The namespace "ir" holds
             the ops that only the front end writes.
-        dtypes: those that its first on-chip operand other than `acc`, `mask` and `idx` (with none, its result)
-            may have on each card.
+        dtypes: those that its first tile or tensor other than `acc` and `mask` (with none, its result) may have.
         keywords: other names for its parameters.
         updates: its result replaces its first operand, even when the kernel does not assign it.
         in_place: its result may take the buffer of an operand that is not used again.

@@ -12,7 +12,7 @@ from harness.ir.nodes import Plan
 from harness.ir.types import TileType
 from harness.ops.builder import Site
 from harness.ops.elementwise import elementwise
-from harness.ops.operands import Scalar, Tile
+from harness.ops.operands import Scalar, Tile, constant, literal
 from harness.ops.registry import dtypes, op
 from harness.ops.values import Data, Partial, Poison, TileValue, corner, either, embed, track, widened
 
@@ -113,4 +113,7 @@ def sel(site: Site, mask: Tile, lhs: Tile, rhs: Tile, tmp: Tile) -> Plan:
 
 @op("pl.sels tile.sels", _SELECTABLE)
 def sels(site: Site, mask: Tile, src: Tile, tmp: Tile, scalar: Scalar) -> Plan:
+    value = constant(scalar)
+    if src.type.dtype.is_unsigned_int() and isinstance(value, float) and value.is_integer():
+        scalar = literal(int(value))  # The compiler passes it as a signed integer, so a negative one wraps.
     return _select(site, mask, src, scalar)
