@@ -116,15 +116,15 @@ class TestSplitKMatmul(PTOTestCase):
 
 class TestSpmdSoftmax(PTOTestCase):
     CASES = [
-        case("spmd_softmax", rows=64, width=256, cores=4, mean=0),
-        case("spmd_softmax", rows=117, width=50, cores=3, mean=0),  # Several bands a core, the last one short.
-        case("spmd_softmax", rows=20, width=24, cores=4, mean=100),  # Idle cores, and logits that would overflow exp.
+        case("spmd_softmax", rows=64, width=256, cores=4, spread=2),
+        case("spmd_softmax", rows=117, width=50, cores=3, spread=2),  # Several bands a core, the last one short.
+        case("spmd_softmax", rows=20, width=24, cores=4, spread=40),  # Idle cores. Only the maximum keeps exp finite.
     ]
 
     def define_tensors(self):
         shape = [self.params["rows"], self.params["width"]]
         return [
-            TensorSpec("x", shape, DataType.FP32, init_value=lambda: 2 * torch.randn(shape) + self.params["mean"]),
+            TensorSpec("x", shape, DataType.FP32, init_value=lambda: self.params["spread"] * torch.randn(shape)),
             TensorSpec("out", shape, DataType.FP32, is_output=True),
         ]
 

@@ -10,12 +10,19 @@ from st.case_list import case, in_dsl
 SIZES = {"heads": 16, "head_dim": 32}
 
 
+def bias_with_a_sunken_head(shape):
+    """All weights of the first head underflow, unless the running maximum starts below its logits."""
+    bias = torch.randn(shape)
+    bias[:: SIZES["heads"]] -= 120
+    return bias
+
+
 class TestNeighbourhoodAttention(PTOTestCase):
     CASES = [
         case("neighbourhood_attention", dtype=dtype, batch=batch, length=length, window=k, dilation=d, causal=causal)
         for dtype, batch, length, k, d, causal in [
             ("BF16", 2, 9, 5, 1, False),
-            ("FP16", 1, 14, 3, 3, False),  # Groups of unequal length.
+            ("FP16", 2, 14, 3, 3, False),  # Groups of unequal length.
             ("BF16", 1, 11, 4, 2, False),  # An even window has one key more before the query than after.
             ("FP16", 1, 6, 3, 2, False),  # The window is the whole group.
             ("BF16", 2, 7, 3, 1, True),
@@ -28,7 +35,7 @@ class TestNeighbourhoodAttention(PTOTestCase):
         rows = p["batch"] * p["length"] * heads
         return [
             *(TensorSpec(name, [rows, SIZES["head_dim"]], DataType[p["dtype"]], torch.randn) for name in "qkv"),
-            TensorSpec("bias", [(2 * p["window"] - 1) * heads, 1], DataType.FP32, init_value=torch.randn),
+            TensorSpec("bias", [(2 * p["window"] - 1) * heads, 1], DataType.FP32, init_value=bias_with_a_sunken_head),
             TensorSpec("out", [rows, SIZES["head_dim"]], DataType.FP32, is_output=True),
             TensorSpec("lse", [rows, 1], DataType.FP32, is_output=True),
         ]
