@@ -65,7 +65,7 @@ class Score:
         if mutants:
             yield title
         for mutant in mutants:
-            reason = self._fates[mutant][1]
+            reason = self._fates[mutant][1].partition("\n")[0]
             yield f"  {show(mutant.file)}:{mutant.line}: {mutant.code}: {mutant.change}" + f" ({reason})" * bool(reason)
 
     def summary(self, coverage: Coverage, show: Rename, *, verbose: bool) -> Iterator[str]:

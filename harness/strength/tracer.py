@@ -35,7 +35,7 @@ class Spot(Loc):
 
 class _Layout(NamedTuple):
     starts: dict[ast.stmt, Point]  # The first statement of each line.
-    arms: dict[int, Point]  # By the id of the arm's list of statements, which an `if` with no `else` has too.
+    arms: dict[int, tuple[Point, ast.If]]  # By the id of the arm's list of statements; a missing `else` has one too.
     owners: dict[ast.AST, Point]  # The innermost statement around each node.
 
 
@@ -55,8 +55,8 @@ def _layout(file: str, function: ast.FunctionDef) -> _Layout:
             lines.add(node.lineno)
             layout.starts[node] = point
         if isinstance(node, ast.If):
-            layout.arms[id(node.body)] = point._replace(arm=True)
-            layout.arms[id(node.orelse)] = point._replace(arm=False)
+            layout.arms[id(node.body)] = point._replace(arm=True), node
+            layout.arms[id(node.orelse)] = point._replace(arm=False), node
     return layout
 
 
@@ -65,7 +65,8 @@ class Tracer:
 
     def __init__(self) -> None:
         self.counts: Counter[Point] = Counter()  # Has every point of each function that was read, even at zero.
-        self.compiled: set[Point] = set()
+        self.compiled: dict[Point, ast.stmt] = {}  # The statements that the front end did not fold away.
+        self.negated: Point | None = None  # An `if` whose arms the front end is to read the wrong way round.
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -87,7 +88,7 @@ class Tracer:
 class _Trail:
     def __init__(self, tracer: Tracer, file: str, function: ast.FunctionDef, emit: Callable[[Stmt], None]) -> None:
         self._tracer, self._file, self._emit, self._layout = tracer, file, emit, _layout(file, function)
-        for point in (*self._layout.starts.values(), *self._layout.arms.values()):
+        for point in (*self._layout.starts.values(), *(point for point, _ in self._layout.arms.values())):
             tracer.counts.setdefault(point, 0)
 
     def loc(self, node: ast.expr | ast.stmt | ast.arg) -> Spot:
@@ -96,12 +97,16 @@ class _Trail:
         return spot
 
     def through(self, body: list[ast.stmt]) -> Iterator[ast.stmt]:
-        self._mark(self._layout.arms.get(id(body)))
+        if id(body) in self._layout.arms:
+            arm, branch = self._layout.arms[id(body)]
+            self._mark(arm)
+            if arm._replace(arm=None) == self._tracer.negated:
+                body = branch.orelse if arm.arm else branch.body
         for node in body:
-            self._mark(self._layout.starts.get(node))
+            if point := self._layout.starts.get(node):
+                self._tracer.compiled[point] = node
+                self._mark(point)
             yield node
 
-    def _mark(self, point: Point | None) -> None:
-        if point:
-            self._tracer.compiled.add(point)
-            self._emit(Mark(Loc(point.file, point.line), partial(self._tracer.reach, point)))
+    def _mark(self, point: Point) -> None:
+        self._emit(Mark(Loc(point.file, point.line), partial(self._tracer.reach, point)))

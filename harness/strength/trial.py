@@ -1,0 +1,116 @@
+"""Tries the mutants of a case that has passed, on its inputs and against its golden."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from harness import checks
+from harness.core.config import using_config
+from harness.core.finding import CaseError, Finding
+from harness.core.inputs import preserving_generators
+from harness.core.result import CaseRun
+from harness.core.runner import fails
+from harness.engines.embedded import EmbeddedEngine, Simulation
+from harness.ops.values import Fault
+from harness.strength.coverage import Rename, Row
+from harness.strength.mutants import Edit, applied, mutants, negations
+from harness.strength.score import Fate, Findings, Score
+from harness.strength.tracer import Point, Tracer
+from harness.verdict import judge
+
+# A mutant hangs if it runs this many times the statements of the original, and this many more. Counting, and not the
+# clock, makes the verdict the same on a busy machine.
+PATIENCE, GRACE = 10, 10_000
+
+
+class _Meter(Tracer):
+    left: float = math.inf
+
+    def reach(self, point: Point) -> None:
+        super().reach(point)
+        self.left -= 1
+        if self.left < 0:
+            raise Fault("timeout", "the mutant does not end")
+
+
+class _Trial:
+    """Has a compile of its own, so that mutants change nothing that the test holds, and add nothing to coverage."""
+
+    def __init__(self, run: CaseRun) -> None:
+        self.run, self.meter = run, _Meter()
+        self.original = self._compile()
+
+    def _compile(self) -> Simulation:
+        run = self.run
+        with self.meter.following():
+            return EmbeddedEngine().compile(run.program, run.tensors, run.scalars, run.config)
+
+    @contextmanager
+    def _made(self, how: list[Edit] | Point) -> Iterator[Simulation]:
+        """Raises `Fault` or `CaseError` if the mutant does not compile."""
+        self.meter.negated = how if isinstance(how, Point) else None
+        if isinstance(how, Point):
+            yield self._compile()
+            return
+        with applied(program := self.original.program, how):
+            if errors := [finding for finding in checks.check(program) if finding.severity == "error"]:
+                raise CaseError(errors)
+            yield self.original.with_program(program)
+
+    def rehearse(self) -> bool:
+        """Learn what the case reaches. If the original does not pass again, a failure would say nothing of a mutant."""
+        passed = not self._failures(self.original)
+        self.reached = +self.meter.drain()
+        return passed
+
+    def _failures(self, simulation: Simulation) -> Sequence[Finding]:
+        run = self.run
+        assert run.inputs is not None and run.reference and run.compiled
+        try:
+            execution = simulation.execute(run.inputs)
+            # The original's roundings: a mutant must not widen its own tolerance.
+            rtol, atol, roundings = run.config.rtol, run.config.atol, run.compiled.roundings
+            verdict = judge(run.reference, execution, rtol=rtol, atol=atol, roundings=roundings, explain=False)
+            findings = [*execution.findings, *verdict.findings]
+        except CaseError as error:
+            findings = error.findings
+        return [finding for finding in findings if fails(finding, run.config)]
+
+    def fate(self, how: list[Edit] | Point, so_far: Fate) -> tuple[Fate, str]:
+        reached = (how if isinstance(how, Point) else how[0].statement) in self.reached
+        if not reached and so_far >= Fate.UNREACHED:
+            return Fate.UNTRIED, ""
+        try:
+            with self._made(how) as mutant:
+                if not reached:
+                    return Fate.UNREACHED, "no case reaches it"
+                self.meter.left = PATIENCE * self.reached.total() + GRACE
+                failures = self._failures(mutant)
+        except Fault as fault:
+            return Fate.INVALID, fault.message
+        except CaseError as error:
+            return Fate.INVALID, error.findings[0].message
+        except Exception as error:  # The case did not notice it, so it is no kill, and the test must not suffer.
+            return Fate.INVALID, f"pto-harness itself failed; please report this: {error!r}"
+        if not failures:
+            return Fate.SURVIVED, ""
+        first = failures[0]
+        return (Fate.INVALID, first.message) if first.kind == "unsupported" else (Fate.KILLED, first.kind)
+
+
+def try_mutants(run: CaseRun, known: Score, rename: Rename, progress: Callable[[str], None]) -> Findings:
+    """Those that `known` has as killed are not tried again."""
+    with using_config(run.config), preserving_generators():  # The golden may run again, to derive the tolerance.
+        trial = _Trial(run)
+        searched = [(rename(point.file), point.line) for point in trial.meter.compiled]
+        found = mutants(trial.original.program, rename) | negations(trial.meter, rename)
+        alive = {mutant: how for mutant, how in found.items() if known.fate(mutant) < Fate.KILLED}
+        if alive and not trial.rehearse():
+            return [], []
+        fates: list[Row] = []
+        for number, (mutant, how) in enumerate(alive.items(), 1):
+            progress(f"mutant {number} of {len(alive)}")
+            fates.append((*mutant, *trial.fate(how, known.fate(mutant))))
+    return fates, searched
