@@ -11,7 +11,7 @@ MODULES = [
     "harness.plugin.collection",
     "harness.plugin.placement",
     "harness.plugin.fixtures",
-    "harness.plugin.threads",
+    "harness.plugin.tuning",
     "harness.plugin.summary",
     "harness.plugin.replay",
     "harness.plugin.toolchain",
