@@ -15,7 +15,7 @@ from harness.ir.types import BOOL, ScalarType
 from harness.ops.builder import Site
 from harness.ops.operands import Scalar
 from harness.ops.registry import op
-from harness.ops.values import NUMPY, Fault, Poison
+from harness.ops.values import NUMPY, Fault, Poison, with_shortcut
 
 Number = Callable[..., Any]
 
@@ -53,7 +53,7 @@ def scalar_plan(dtype: DataType, compute: Number, *operands: Scalar) -> Plan | C
     def binary(a: Any, b: Any) -> Any:
         return a if type(a) is Poison else b if type(b) is Poison else compute(a, b)
 
-    return Plan(ScalarType(dtype), unary if len(operands) == 1 else binary, operands)
+    return Plan(ScalarType(dtype), with_shortcut(unary if len(operands) == 1 else binary, compute), operands)
 
 
 def _quotient(a: Any, b: Any) -> Any:
@@ -88,7 +88,13 @@ def _arithmetic(spellings: str, on_integers: Number, on_floats: Number | None) -
         if compute is None or DataType.TASK_ID in (lhs.type.dtype, rhs.type.dtype):
             raise Fault("dtype", f"this operator takes integers, not {lhs.type} and {rhs.type}")
         fit = converter(dtype)
-        return scalar_plan(dtype, lambda a, b: fit(compute(a, b)), lhs, rhs)
+        small = 0 if dtype.is_float() else 1 << (dtype.get_bit() - 1)
+
+        def run(a: Any, b: Any) -> Any:
+            result = compute(a, b)
+            return result if 0 <= result < small else fit(result)
+
+        return scalar_plan(dtype, run, lhs, rhs)
 
 
 _arithmetic("ir.plus", operator.add, operator.add)

@@ -153,4 +153,10 @@ def either(plain: Callable[..., Any], tracked: Callable[..., Any]) -> Callable[.
                 return tracked(*[track(each) if isinstance(each, np.ndarray) else each for each in inputs])
         return plain(*inputs)
 
+    return with_shortcut(run, plain)
+
+
+def with_shortcut(run: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
+    """Tells lowering that `plain` does what `run` does when no input is tracked, so that it can be called directly."""
+    vars(run)["plain"] = plain
     return run

@@ -47,7 +47,7 @@ class Agent:
 
 class Graph:
     def __init__(self) -> None:
-        self.nodes = 0
+        self._nodes: list[Task] = []
         self.records = 0  # Writer records that the runtime holds.
         self._searched: Task | None = None
         self._frontier: list[tuple[int, Task]] = []
@@ -55,8 +55,15 @@ class Graph:
         self._latest: dict[int, int] = {}
 
     def task(self, after: set[Task], launch: Launch | None = None, manual: bool = False) -> Task:
-        self.nodes += 1
-        return Task(self.nodes, after, launch, manual)
+        task = Task(len(self._nodes) + 1, after, launch, manual)
+        self._nodes.append(task)
+        return task
+
+    def release(self) -> None:
+        """Drop the edges after a run, so that the few tasks which a report may name do not keep all the rest."""
+        for task in self._nodes:
+            task.after.clear()
+        self._nodes, self._frontier, self._seen = [], [], set()
 
     def look_up(self, views: Iterable[View], after: set[Task]) -> None:
         """Add the tasks that a reader of `views` waits for: their owners, and the recorded writers that overlap."""

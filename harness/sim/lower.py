@@ -7,18 +7,17 @@ the way: its traceback gives the line, the line gives the statement, and the fra
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any
 
 from harness.core.finding import CaseError
-from harness.ir import nodes
-from harness.ir.enums import FunctionType, MemorySpace, SplitMode
+from harness.ir import nodes, placement
 from harness.ir.nodes import Const, Expr, Function, Operand, Program, Stmt, Tag, Var
 from harness.ir.types import TileType
 from harness.ir.walk import kernels, walk
-from harness.ops.values import NUMPY, Fault
+from harness.ops.values import NUMPY, Fault, Partial, Poison
 from harness.sim.machine import Kernel, Submission
 
 MAX_LOOPS = 16
@@ -47,18 +46,6 @@ def _steps(start: int, stop: int, step: int) -> range:
     return range(start, stop, step)
 
 
-def core_kind(functions: Iterable[Function]) -> str:
-    spaces = {
-        result.type.space
-        for function in functions
-        for stmt in walk(function.body)
-        if isinstance(stmt, nodes.Apply) and not (stmt.tensor_level and stmt.plan.reads)
-        for result in stmt.results
-        if isinstance(result.type, TileType)
-    }
-    return "vector" if spaces <= {MemorySpace.Vec} else "mixed" if MemorySpace.Vec in spaces else "cube"
-
-
 class Lowered:
     """`entry(machine, *arguments)` runs the program. `wrap` replaces the function of each op, to watch it."""
 
@@ -68,7 +55,7 @@ class Lowered:
         self._lines: list[str] = []
         self._places: list[tuple[Stmt | None, Place]] = []
         self._names: dict[Var, str] = {}
-        self._globals: dict[str, Any] = {"now": time.monotonic, "steps": _steps}
+        self._globals: dict[str, Any] = {"now": time.monotonic, "steps": _steps, "Partial": Partial, "Poison": Poison}
         self._kernels: dict[Function, tuple[str, bool]] = {}
         for kernel in kernels(program):
             waits = any(isinstance(stmt, nodes.Apply) and stmt.plan.waits for stmt in walk(kernel.body))
@@ -142,6 +129,8 @@ class Lowered:
             case nodes.Apply(plan=plan):
                 run = self._constant(self._wrap(stmt) if self._wrap else plan.run)
                 call = f"{'yield from ' * plan.waits}{run}({'m, ' * plan.machine}{self._values(plan.inputs)})"
+                if not self._wrap and hasattr(plan.run, "plain"):
+                    call = self._shortcut(plan.run.plain, plan.inputs, call)
                 yield f"{self._values(stmt.results)} = {call}" if stmt.results else call
             case nodes.Copy() if stmt.targets:
                 yield f"{self._values(stmt.targets)} = {self._values(stmt.values)}"
@@ -176,9 +165,16 @@ class Lowered:
             case nodes.Launch():
                 yield from self._launch(stmt, place)
 
+    def _shortcut(self, plain: Callable[..., Any], inputs: Sequence[Operand], call: str) -> str:
+        variables = [each for each in inputs if isinstance(each, Var)]
+        tracked = (
+            f"type({self._value(v)}) is {'Partial' if isinstance(v.type, TileType) else 'Poison'}" for v in variables
+        )
+        return f"{call} if {' or '.join(tracked) or False} else {self._constant(plain)}({self._values(inputs)})"
+
     def _launch(self, launch: nodes.Launch, place: Place) -> Iterator[str]:
         task, functions = self._value(launch.task_id), [part.kernel for part in launch.parts]
-        submission = self._constant(Submission(launch, place.depth, place.manual, core_kind(functions)))
+        submission = self._constant(Submission(launch, place.depth, place.manual, placement.core_kind(functions)))
         held = ([tensor for tensor, given in launch.tags if given is tag] for tag in Tag)
         yield f"{task} = m.submit({submission}, {self._values([launch.deps, *held])})"
         for output in launch.outputs:
@@ -190,11 +186,13 @@ class Lowered:
         parts = []
         for part in launch.parts:
             name, waits = self._kernels[part.kernel]
-            lanes = _lanes(part.kernel, functions)
+            lanes = placement.lanes(part.kernel, self.program.arch)
             if len(functions) == 1 and launch.blocks is None and not waits and lanes == 1:
                 yield f"{guard}{name}({', '.join(['m', *map(self._value, part.args)])})"
                 return
-            kernel = Kernel(self._late(name), part.kernel.kind, lanes, waits)
+            kernel = Kernel(
+                self._late(name), part.kernel, lanes, waits, placement.cores_taken(part.kernel, self.program.arch)
+            )
             parts.append(f"({self._constant(kernel)}, {self._value(part.args)})")
         if parts:
             blocks = self._value(launch.blocks) if launch.blocks else "1"
@@ -202,9 +200,3 @@ class Lowered:
 
     def _late(self, name: str) -> Callable[..., Any]:
         return lambda *args: self._globals[name](*args)
-
-
-def _lanes(kernel: Function, group: list[Function]) -> int:
-    """A vector kernel that is split, or asks for it, runs on both vector cores of its cluster."""
-    split = kernel.attrs.get("split", SplitMode.NONE) != SplitMode.NONE or kernel.attrs.get("dual_aiv_dispatch")
-    return 2 if kernel.kind is FunctionType.AIV and split else 1

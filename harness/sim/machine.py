@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Generator, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from harness.core.finding import Finding
-from harness.ir.enums import FunctionType
-from harness.ir.nodes import Allocate, Launch, Loc
+from harness.ir.nodes import Allocate, Function, Launch, Loc
 from harness.ops.values import Extents, Fault, TileValue
 from harness.sim.graph import Agent, Graph, Task
 from harness.sim.memory import Buffer, View
@@ -41,9 +40,10 @@ class Submission(NamedTuple):
 
 class Kernel(NamedTuple):
     run: Callable[..., Any]
-    kind: FunctionType
-    lanes: int
+    function: Function
+    lanes: int  # How many times it runs for one block.
     waits: bool
+    cores: tuple[int, int]  # The cube and vector cores that those runs stand for.
 
 
 @dataclass(eq=False)
@@ -55,7 +55,7 @@ class Core:
     kernel: Kernel
     steps: Generator[Wait, None, None]
     peers: list[Core]  # All the cores of the launch.
-    shared: dict[Any, Any] = field(default_factory=dict)  # For the whole launch: pipes, flags and barriers.
+    lanes_in_block: int
     wait: Wait | None = None
 
 
@@ -74,6 +74,8 @@ class Machine:
         self.agent = Agent(self.graph.task(set()))
         self.blocks, self.lane = 1, 0
         self.core: Core | None = None
+        self.shared: dict[Any, Any] = {}  # Of the running launch: pipes, events and barriers.
+        self.stuck: list[Finding] = []  # Waits inside its mixed kernels that nothing has ended.
         self.slot: Slot = [], 0  # That of the newest task.
         self._host: Task | None = None  # The orchestrator's last wait, which every later task follows.
 
@@ -111,10 +113,10 @@ class Machine:
         self,
         submission: Submission,
         deps: Iterable[Any],
-        inputs: Sequence[View],
-        inouts: Sequence[View],
-        outputs: Sequence[View],
-        untracked: Sequence[View],
+        inputs: tuple[View, ...],
+        inouts: tuple[View, ...],
+        outputs: tuple[View, ...],
+        untracked: tuple[View, ...],
     ) -> Task:
         """Make a task, with the edges that the runtime gives it, and make it the one that is running."""
         launch, depth, manual, cores = submission
@@ -123,9 +125,8 @@ class Machine:
         for dep in deps:
             after.update(dep) if type(dep) is tuple else after.add(dep)
         if not manual:
-            graph.look_up(inputs, after)
-            graph.look_up(inouts, after)
-            for view in (*outputs, *untracked):
+            graph.look_up(inputs + inouts, after)
+            for view in outputs + untracked:
                 after.add(view.buffer.owner)
         after.discard(None)
         edges = 0
@@ -137,7 +138,8 @@ class Machine:
         if not manual and (inouts or outputs):
             graph.record(task, inouts, outputs)
         self.slot = self.admit(launch.loc, depth, edges)
-        self.rings.ready[task.level, cores] += 1
+        if self.rings.whole_graph:
+            self.rings.ready[task.level, cores] += 1
         self.agent = Agent(task)
         return task
 
@@ -151,7 +153,7 @@ class Machine:
             self.report(launch.loc.finding("out-of-bounds", message, "warning"))
         task, self.blocks = self.agent.task, blocks
         cores: list[Core] = []
-        shared: dict[Any, Any] = {}
+        lanes = max(kernel.lanes for kernel, _ in parts)
         for block in range(blocks):
             if time.monotonic() > self.deadline:
                 self.expire()
@@ -160,9 +162,21 @@ class Machine:
                 for self.lane in range(kernel.lanes):
                     steps = kernel.run(self, *args)
                     if kernel.waits:
-                        cores.append(Core(self.agent, self.lane, kernel, steps, cores, shared))
+                        cores.append(Core(self.agent, self.lane, kernel, steps, cores, lanes))
         self._take_turns(cores)
-        self.blocks, self.lane, self.core = 1, 0, None
+        if self.stuck:
+            raise Deadlock([])
+        self.blocks, self.lane, self.core, self.shared = 1, 0, None, {}
+
+    def pass_barrier(self, blocks: set[int]) -> None:
+        """What these blocks do from now on follows what they all did before."""
+        assert self.core
+        peers = [core for core in self.core.peers if core.agent.block in blocks]
+        epoch = 1 + max(core.agent.epoch for core in peers)
+        agents = {block: Agent(self.agent.task, block, epoch) for block in blocks}
+        for core in peers:
+            core.agent = agents[core.agent.block]
+        self.agent = self.core.agent
 
     def _take_turns(self, cores: list[Core]) -> None:
         while cores:

@@ -170,7 +170,11 @@ class View:
     def write(self, machine: Machine, site: Site, data: Data, undef: Data | None, stamp: int) -> None:
         """Store `data`. Undefined elements are stamped with this store, so that a report can name it."""
         machine.races.write(self, machine.agent, site, data)
-        self._put(data, undef, stamp)
+        if undef is None and self.data is self.buffer.data:
+            self.data[...] = data
+            self.buffer.undef = None
+        else:
+            self._put(data, undef, stamp)
 
     def add(self, machine: Machine, site: Site, data: Data, undef: Data | None, stamp: int) -> None:
         machine.races.add(self, machine.agent, site)
@@ -185,7 +189,7 @@ class View:
             stamped = np.where(undef, undef & BORN | stamp << ORIGIN_BITS, 0)[..., None]
         elif buffer.undef is None:
             return
-        elif self.data is buffer.data or self.data.nbytes == buffer.data.nbytes:
+        elif self.data.nbytes == buffer.data.nbytes:
             buffer.undef = None
             return
         else:

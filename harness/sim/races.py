@@ -62,7 +62,7 @@ class Races:
 
     def ordered(self, first: Agent, second: Agent) -> bool:
         if first.task is second.task:
-            return first.block == second.block or first.epoch != second.epoch
+            return first.block == second.block or first.epoch < second.epoch
         return first.task in second.task.after or self._graph.precedes(first.task, second.task)
 
     def read(self, view: View, agent: Agent, site: Site) -> None:

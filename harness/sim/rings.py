@@ -9,6 +9,8 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from harness.core.finding import Finding
 from harness.core.rings import RING_COUNT, RingSizes
 from harness.ir.nodes import Loc
@@ -37,10 +39,8 @@ def _power_of_two(least: int) -> int:
 
 def _live_totals(ring: Ring, amounts: list[int]) -> list[int]:
     """At each submit, the sum of `amounts` over the live tasks."""
-    totals, running = [], [0]
-    for oldest, amount in zip(ring.oldest, amounts, strict=True):
-        running.append(running[-1] + amount)
-        totals.append(running[-1] - running[oldest])
+    running = np.cumsum([0, *amounts])
+    totals: list[int] = (running[1:] - running[ring.oldest]).tolist()
     return totals
 
 
@@ -96,7 +96,7 @@ class Rings:
 
     def admit(self, loc: Loc, depth: int, edges: int) -> tuple[list[int], int]:
         """Give a task a slot. Returns where to add its heap bytes."""
-        ring = self.rings[min(depth, self._last)]
+        ring = self.rings[depth if depth < self._last else self._last]
         index = len(ring.heap)
         if ring.held_by < 0 or (ring.held_by > depth and not self.whole_graph):
             ring.held_from, ring.held_by = index, depth

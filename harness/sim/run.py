@@ -48,8 +48,9 @@ def run(lowered: Lowered, arguments: Sequence[Data | int | float], config: RunCo
         unset = Fault("uninitialized", "this uses a variable that only a branch or a loop which did not run assigns")
         stopped = [_explain(lowered, machine, unset.with_traceback(error.__traceback__))]
     except Deadlock as deadlock:
-        stopped = [_explain_deadlock(lowered, deadlock)]
+        stopped = machine.stuck[:1] or [_explain_deadlock(lowered, deadlock)]
     finally:
+        machine.graph.release()
         if collecting:
             gc.enable()
     findings = [*stopped, *machine.found.values(), *machine.races.found.values()]
