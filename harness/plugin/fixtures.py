@@ -143,10 +143,10 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
     config = placement(item).config
     engine = settings(item.config).engines[config.platform]
     runtime = None if engine == "native" else config.runtime or DEFAULT_RUNTIME
-    facts = {"engine": engine, "platform": str(config.platform), "runtime": runtime, "host": node(), "cases": records}
-    facts["direct_calls"] = dict(LAUNCHES)
+    facts = {"engine": engine, "platform": str(config.platform), "runtime": runtime, "host": node()}
+    # pytest and xdist carry a report's attributes along.
+    report.harness = {**facts, "cases": records, "direct_calls": dict(LAUNCHES)}  # type: ignore[attr-defined]
     LAUNCHES.clear()
-    report.harness = facts  # type: ignore[attr-defined]  # pytest and xdist carry a report's attributes along.
     return report
 
 
