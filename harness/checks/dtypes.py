@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from harness.checks.placement import Placed, is_tile
+from harness.checks.tiles import Placed, is_tile
 from harness.core.dtypes import DataType
 from harness.core.finding import Finding
 from harness.ir.enums import AtomicType
@@ -13,10 +13,10 @@ from harness.ops.registry import Dtypes
 
 def _demands(stmt: Apply) -> Iterator[tuple[str, DataType, Dtypes]]:
     if stmt.op.dtypes:
-        values = (*(value for name, value in stmt.args.items() if name != "acc"), *stmt.results)
-        if tile := next(filter(is_tile, values), None):
+        values = (*(value for name, value in stmt.args.items() if name not in ("acc", "mask")), *stmt.results)
+        if first := next((each for each in values if is_tile(each) or each in stmt.plan.reads), None):
             name = "load" if stmt.op.name == "on_chip" else stmt.op.name
-            yield f"`{name}`", tile.type.dtype, stmt.op.dtypes
+            yield f"`{name}`", first.type.dtype, stmt.op.dtypes
     if stmt.args.get("atomic") is AtomicType.Add and stmt.plan.writes:
         yield "atomic add", stmt.plan.writes[0].type.dtype, ATOMIC
 

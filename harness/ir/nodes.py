@@ -66,6 +66,7 @@ class Plan:
     reads: Sequence[Expr[TensorType]] = ()
     writes: Sequence[Expr[TensorType]] = ()
     alias: Expr[Any] | None = None  # The operand whose memory the result shares.
+    scratch: int = 0  # Bytes of Vec that the compiler adds for the call's own use.
     gives: Expr[Any] | None = None  # The operand that stands for the call's value, as a store's target does.
     rounds: tuple[DataType, str] | None = (
         None  # The float dtype below FP32 that it rounds to: a cast mode, or ARITHMETIC.
@@ -124,6 +125,7 @@ class Lanes(Stmt):
     index: Var
     mode: SplitMode
     body: list[Stmt]
+    halved: bool = False  # Its tiles are written at full width, and each lane holds half of them.
 
 
 @dataclass(eq=False)

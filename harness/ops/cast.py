@@ -11,7 +11,6 @@ import ml_dtypes
 import numpy as np
 
 from harness.core.dtypes import DataType
-from harness.core.names import did_you_mean
 from harness.ir.types import ScalarType
 from harness.ops.builder import Site
 from harness.ops.elementwise import elementwise
@@ -73,20 +72,20 @@ INSTRUCTIONS = {
 
 
 def chain(arch: str, source: DataType, target: DataType) -> list[DataType] | None:
-    """The dtypes that a cast goes through, both ends included."""
+    """The dtypes that a cast goes through, both ends included. Each on the way holds every value of the last."""
     paths = [[source]]
     for path in paths:
         if path[-1] is target:
             return path
         reached = {each[-1] for each in paths}
         steps = (DataType[name] for name in INSTRUCTIONS[arch].get(path[-1].name, "").split())
-        paths += [[*path, step] for step in steps if step not in reached]
+        paths += [[*path, step] for step in steps if step not in reached and _is_exact(target, step)]
     return None
 
 
 def _is_exact(source: DataType, target: DataType) -> bool:
     if not target.is_float():
-        return False
+        return not source.is_float() and bool(np.can_cast(NUMPY[source], NUMPY[target]))
     wide = ml_dtypes.finfo(NUMPY[target])
     if not source.is_float():
         return bool(source.get_bit() <= wide.nmant + 1)
@@ -122,7 +121,9 @@ def _to_float(source: DataType, target: DataType, mode: str) -> Convert:
 def _to_integer(source: DataType, target: DataType, mode: str) -> Convert:
     dtype = NUMPY[target]
     if not source.is_float():
-        return lambda data: data.astype(dtype)
+        if source is DataType.INT64 or (source, target) == (DataType.INT32, DataType.INT16):
+            return lambda data: data.astype(dtype)
+        return lambda data: np.clip(data.astype(np.int64), np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
     wide = np.dtype(np.int64 if target.get_bit() == 64 else np.int32)
     info = np.iinfo(wide)
 
@@ -135,23 +136,31 @@ def _to_integer(source: DataType, target: DataType, mode: str) -> Convert:
 
 
 def conversion(source: DataType, target: DataType, mode: str) -> Convert:
-    """One instruction. A float saturates at 32 or 64 bits, NaN becomes 0, and a narrower integer keeps the low bits."""
+    """One instruction.
+
+    A float saturates at 32 or 64 bits, of which a narrower integer keeps the low ones, and NaN becomes 0. An integer
+    saturates, except from INT64 to INT32 and from INT32 to INT16, which keep the low bits.
+    """
     return (_to_float if target.is_float() else _to_integer)(source, target, mode)
 
 
 @op("*.cast", keywords={"tile": "input"}, in_place=True)
 def cast(site: Site, input: Tile | Scalar, target_type: DataType, mode: str | int = "round") -> Any:
-    name = dict(enumerate(MODES)).get(mode, "") if isinstance(mode, int) else mode
-    if name not in MODES:
-        site.fail(f"there is no mode {mode!r}{did_you_mean(name, MODES)}")
+    name = site.choice("mode", mode, MODES)
     if isinstance(input.type, ScalarType):
         if name != "round":
             site.fail("a scalar takes no `mode`: it converts as in C")
         return site.call("ir.convert", input, target_type)
     source = input.type.dtype
+    if target_type in (source, input.type.nominal):
+        why = "" if input.type.nominal is None else f": a product is {source}, and is narrowed as it is stored"
+        site.fail(f"the compiler refuses a cast of {target_type} to itself{why}", "dtype")
     path = chain(site.builder.arch, source, target_type)
     if path is None:
-        site.fail(f"{site.builder.arch} cannot convert {source} to {target_type}", "dtype")
+        direct = INSTRUCTIONS[site.builder.arch].get(source.name, "nothing").replace(" ", ", ")
+        site.fail(
+            f"{site.builder.arch} cannot convert {source} to {target_type}. One cast takes it to {direct}", "dtype"
+        )
     steps = [conversion(a, b, name) for a, b in pairwise(path)]
     convert = steps[0] if len(steps) == 1 else lambda data: reduce(lambda value, step: step(value), steps, data)
     plan = elementwise(site, convert, input, dtype=target_type)

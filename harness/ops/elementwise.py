@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from harness.core.dtypes import DataType
-from harness.ir.nodes import ARITHMETIC, Plan
-from harness.ir.types import TileType
+from harness.ir.nodes import ARITHMETIC, Expr, Plan
+from harness.ir.types import ScalarType, TileType
+from harness.ops import scratch
 from harness.ops.builder import Site
 from harness.ops.operands import Scalar, Tile
 from harness.ops.registry import Dtypes, dtypes, op
-from harness.ops.values import Data, Fault, Partial, Poison, TileValue, corner, either, embed
+from harness.ops.values import Data, Fault, Partial, Poison, TileValue, corner, either, embed, settle, track
 
 Compute = Callable[..., Any]
 
@@ -22,8 +24,14 @@ FLOATS = dtypes("FP32 FP16")
 SUMS = dtypes("FP32 FP16 INT32 INT16", a5="BF16 INT8 UINT8 UINT16 UINT32 INT64 UINT64")
 PRODUCTS = dtypes("FP32 FP16 INT32 INT16", a5="BF16 UINT16 UINT32 INT64 UINT64")
 QUOTIENTS = dtypes("FP32 FP16", a5="INT16 UINT16 INT32 UINT32 INT64 UINT64")
-BITS = dtypes("INT8 UINT8 INT16 UINT16", a5="INT32 UINT32")
-SHIFTS = dtypes("INT8 UINT8 INT16 UINT16 INT32 UINT32")
+SCALAR_QUOTIENTS = dtypes("FP32 FP16 INT32 INT16", a5="UINT16 UINT32 INT64 UINT64")
+BITS = dtypes("INT8 UINT8 INT16 UINT16 INT32 UINT32")
+SHIFTS = dtypes("INT8 UINT8 INT16 UINT16 INT32 UINT32", a5="INT64 UINT64")
+SCALAR_SHIFTS = dtypes("INT16 UINT16 INT32 UINT32", a5="INT8 UINT8 INT64 UINT64")
+FMODS = dtypes("FP32", a5="FP16 INT16 UINT16 INT32 UINT32")
+REMAINDERS = dtypes("FP32 INT32", a5="FP16 INT16 UINT16 UINT32 INT64 UINT64")
+SPREAD = dtypes("FP32 FP16 INT32 INT16", a5="BF16 INT8 UINT8 UINT16 UINT32")
+COPIED = dtypes("FP32 FP16 BF16 INT8 UINT8 INT16 UINT16 INT32 UINT32", a5="INT64 UINT64")
 ONE_OPERAND = {"tile": "input"}
 
 
@@ -54,7 +62,7 @@ def elementwise(
         return embed(data[where], undef[where], shape, origin)
 
     result = dtype or given
-    rounds = None if compute in (np.maximum, np.minimum, np.negative, np.abs, _spread) else arithmetic_in(result)
+    rounds = None if compute in (np.maximum, np.minimum, np.negative, np.abs, _relu, _spread) else arithmetic_in(result)
     return Plan(site.tile(result, shape), either(compute, tracked), inputs, rounds=rounds)
 
 
@@ -73,20 +81,24 @@ def _widened(compute: Compute) -> Compute:
     return lambda *values: compute(*(value.astype(np.float32) for value in values)).astype(values[0].dtype)
 
 
-def _unary(spellings: str, compute: Compute, allowed: Dtypes, *, in_place: bool = True) -> None:
-    @op(spellings, allowed, keywords=ONE_OPERAND, in_place=in_place)
+def _relu(a: Data) -> Any:
+    return np.maximum(a, a.dtype.type(0))
+
+
+def _unary(spellings: str, compute: Compute, allowed: Dtypes, temporaries: int = 0) -> None:
+    @op(spellings, allowed, keywords=ONE_OPERAND, in_place=True)
     def rule(site: Site, input: Tile) -> Plan:
-        return elementwise(site, compute, input)
+        return replace(elementwise(site, compute, input), scratch=temporaries * input.type.nbytes)
 
 
 _unary("*.exp", np.exp, FLOATS)
 _unary("*.sqrt", np.sqrt, FLOATS)
-_unary("*.sin", np.sin, dtypes("FP32"))
-_unary("*.cos", np.cos, dtypes("FP32"))
+_unary("*.sin", np.sin, dtypes("FP32"), temporaries=3)
+_unary("*.cos", np.cos, dtypes("FP32"), temporaries=3)
 _unary("*.neg", np.negative, dtypes("FP32 FP16 INT32 INT16", a5="BF16 UINT16 UINT32"))
 _unary("*.abs", np.abs, dtypes("FP32 FP16", a5="INT32 INT16 INT8"))
-_unary("*.not_", np.invert, dtypes("INT16 UINT16", a5="INT8 UINT8 INT32 UINT32"))
-_unary("pl.relu tile.relu", lambda a: np.maximum(a, a.dtype.type(0)), dtypes("FP32 FP16 INT32"))
+_unary("*.not_", np.invert, BITS)
+_unary("pl.relu tile.relu", _relu, dtypes("FP32 FP16 INT32"))
 
 
 # The simulator always gives the correctly rounded result, which `high_precision` only brings the card nearer to.
@@ -104,7 +116,9 @@ def recip(site: Site, input: Tile, high_precision: bool = False) -> Plan:
 def rsqrt(site: Site, input: Tile, tmp: Tile | bool | None = None) -> Plan:
     if tmp is True and not site.tensor_level:
         site.fail("`high_precision` is for tensors; give pl.tile.rsqrt a scratch tile instead")
-    return elementwise(site, _widened(lambda a: 1 / np.sqrt(a)), input)
+    scratch.need_like(site, tmp if isinstance(tmp, Expr) else None, input)
+    plan = elementwise(site, _widened(lambda a: 1 / np.sqrt(a)), input)
+    return replace(plan, scratch=input.type.nbytes if tmp is True else 0)
 
 
 def _arithmetic(site: Site, compute: Compute, on_scalars: str, lhs: Tile | Scalar, rhs: Tile | Scalar) -> Any:
@@ -113,6 +127,8 @@ def _arithmetic(site: Site, compute: Compute, on_scalars: str, lhs: Tile | Scala
         return site.call(on_scalars, lhs, rhs)
     # Only at tensor level, and only for an [M, 1] operand, does the compiler choose a broadcasting instruction.
     column = site.tensor_level and shapes[0][:-1] == shapes[-1][:-1]
+    if column and shapes[0][-1] < shapes[-1][-1] and on_scalars in ("ir.minus", "ir.over"):
+        site.fail("only the second operand can be [M, 1]: the card computes `tile op column`. Use pl.row_expand first")
     return elementwise(site, compute, lhs, rhs, spread=column)
 
 
@@ -129,31 +145,41 @@ _operator("mul", np.multiply, "ir.times", PRODUCTS)
 
 @op("*.div", QUOTIENTS, in_place=True)
 def div(site: Site, lhs: Tile | Scalar, rhs: Tile | Scalar, high_precision: bool = False) -> Any:
+    """Of all the ops, only this one at tensor level promotes its operands."""
+    if isinstance(lhs.type, TileType) and isinstance(rhs.type, ScalarType):
+        return site.call("*.divs", lhs, rhs)
+    if site.tensor_level and isinstance(lhs.type, TileType) and isinstance(rhs.type, TileType):
+        wide = max(lhs.type.dtype, rhs.type.dtype, key=lambda dtype: (dtype.is_float(), dtype.get_bit()))
+        lhs, rhs = (each if each.type.dtype is wide else site.call("*.cast", each, wide) for each in (lhs, rhs))
     return _arithmetic(site, divide, "ir.over", lhs, rhs)
 
 
-def _binary(spellings: str, compute: Compute, allowed: Dtypes) -> None:
-    @op(spellings, allowed, in_place=True)
+def _binary(spellings: str, compute: Compute, allowed: Dtypes, *, in_place: bool = True) -> None:
+    @op(spellings, allowed, in_place=in_place)
     def rule(site: Site, lhs: Tile, rhs: Tile | Scalar) -> Plan:
         return elementwise(site, compute, lhs, rhs)
 
 
-def _with_scalar(spellings: str, compute: Compute, allowed: Dtypes) -> None:
-    @op(spellings, allowed, in_place=True)
+def _with_scalar(spellings: str, compute: Compute, allowed: Dtypes, *, in_place: bool = True) -> None:
+    @op(spellings, allowed, in_place=in_place)
     def rule(site: Site, lhs: Tile, rhs: Scalar) -> Plan:
         return elementwise(site, compute, lhs, rhs)
 
 
-def _with_scratch(spellings: str, compute: Compute, allowed: Dtypes) -> None:
-    @op(spellings, allowed)
+def _with_scratch(
+    spellings: str, compute: Compute, allowed: Dtypes, elements: Callable[[int, int], int], *, in_place: bool = True
+) -> None:
+    @op(spellings, allowed, in_place=in_place)
     def rule(site: Site, lhs: Tile, rhs: Tile | Scalar, tmp: Tile | None = None) -> Plan:
         site.scratch(tmp)
-        return elementwise(site, compute, lhs, rhs)
+        plan, size = elementwise(site, compute, lhs, rhs), lhs.type.dtype.get_bit() // 8
+        plan.scratch = lhs.type.nbytes if site.tensor_level else 0
+        return scratch.need_bytes(site, plan, tmp, lambda rows, columns: elements(rows, columns) * size)
 
 
 _binary("*.maximum", np.maximum, SUMS)
 _binary("*.minimum", np.minimum, SUMS)
-_binary("*.fmod", np.fmod, dtypes("FP32", a5="FP16 INT16 UINT16 INT32 UINT32"))
+_binary("*.fmod", np.fmod, FMODS, in_place=False)
 _binary("*.and_", np.bitwise_and, BITS)
 _binary("*.or_", np.bitwise_or, BITS)
 _binary("*.shl", np.left_shift, SHIFTS)
@@ -161,22 +187,22 @@ _binary("*.shr", np.right_shift, SHIFTS)
 _with_scalar("tile.adds tensor.adds", np.add, SUMS)
 _with_scalar("tile.subs tensor.subs", np.subtract, SUMS)
 _with_scalar("tile.muls tensor.muls", np.multiply, PRODUCTS)
-_with_scalar("tile.divs tensor.divs", divide, dtypes("FP32 FP16 INT32 INT16", a5="INT8 UINT8 UINT16 UINT32"))
+_with_scalar("tile.divs tensor.divs", divide, SCALAR_QUOTIENTS)
 _with_scalar("pl.maximums tile.maximums", np.maximum, SUMS)
 _with_scalar("pl.minimums tile.minimums", np.minimum, SUMS)
-_with_scalar("*.fmods", np.fmod, dtypes("FP32", a5="FP16 INT16 UINT16 INT32 UINT32"))
-_with_scalar("*.ands", np.bitwise_and, BITS)
-_with_scalar("*.ors", np.bitwise_or, BITS)
-_with_scalar("*.shls", np.left_shift, SHIFTS)
-_with_scalar("*.shrs", np.right_shift, SHIFTS)
-_with_scratch("*.xor", np.bitwise_xor, BITS)
-_with_scratch("*.xors", np.bitwise_xor, BITS)
-_with_scratch("pl.rem tile.rem", np.remainder, dtypes("FP32 INT32", a5="FP16 INT16 UINT16 UINT32"))
-_with_scratch("pl.rems tile.rems", np.remainder, dtypes("FP32 INT32", a5="FP16 INT16 UINT16 UINT32"))
+_with_scalar("*.fmods", np.fmod, FMODS, in_place=False)
+_with_scalar("*.ands", np.bitwise_and, BITS, in_place=False)
+_with_scalar("*.ors", np.bitwise_or, BITS, in_place=False)
+_with_scalar("*.shls", np.left_shift, SCALAR_SHIFTS)
+_with_scalar("*.shrs", np.right_shift, SCALAR_SHIFTS)
+_with_scratch("*.xor", np.bitwise_xor, BITS, lambda rows, columns: rows * columns)
+_with_scratch("*.xors", np.bitwise_xor, BITS, lambda rows, columns: rows * columns, in_place=False)
+_with_scratch("pl.rem tile.rem", np.remainder, REMAINDERS, lambda _, columns: columns + 2 * -(-columns // 64))
+_with_scratch("pl.rems tile.rems", np.remainder, REMAINDERS, lambda _, columns: columns)
 
 
 def _three(name: str, compute: Compute) -> None:
-    @op(f"pl.{name} tile.{name}", SUMS, in_place=True)
+    @op(f"pl.{name} tile.{name}", dtypes("FP32 FP16 INT32 INT16"), in_place=True)
     def rule(site: Site, lhs: Tile, rhs: Tile | Scalar, rhs2: Tile) -> Plan:
         return elementwise(site, compute, lhs, rhs, rhs2)
 
@@ -198,11 +224,15 @@ def lrelu(site: Site, tile: Tile, slope: Scalar) -> Plan:
 
 @op("pl.prelu tile.prelu", FLOATS)
 def prelu(site: Site, tile: Tile, slope: Tile, tmp: Tile) -> Plan:
-    return elementwise(site, _leaky, tile, slope)
+    if site.builder.arch == "a2a3":
+        scratch.need_dtype(site, tmp, DataType.UINT8)
+    row = tmp.type.shape[-1]  # The mask has a bit for each element, in rows as long as those of `tmp`, and a spare row.
+    plan = elementwise(site, _leaky, tile, slope)
+    return scratch.need_bytes(site, plan, tmp, lambda rows, columns: (rows + 1) * max(row, -(-columns // 8)))
 
 
-def _partial(name: str, compute: Compute) -> None:
-    @op(f"*.part_{name}", SUMS, keywords={"src0": "lhs", "src1": "rhs"})
+def _partial(name: str, compute: Compute, allowed: Dtypes) -> None:
+    @op(f"*.part_{name}", allowed, keywords={"src0": "lhs", "src1": "rhs"}, in_place=True)
     def rule(site: Site, lhs: Tile, rhs: Tile) -> Plan:
         """Where only one operand is valid, the result is that operand."""
         plan, origin = elementwise(site, compute, lhs, rhs), site.origin()
@@ -222,20 +252,49 @@ def _partial(name: str, compute: Compute) -> None:
         return plan
 
 
-def _expansion(axis: str, name: str, compute: Compute, allowed: Dtypes | None) -> None:
+def _expansion(axis: str, name: str, compute: Compute, allowed: Dtypes) -> None:
     """`row_expand*` spreads one value for each row along it, and `col_expand*` one for each column."""
-    others = {"tile": "lhs", "tensor": "lhs", "target": "lhs", f"{axis}_vec": "rhs"}
 
-    @op(f"*.{axis}_expand{name}", allowed, keywords=others, in_place=True)
-    def rule(site: Site, lhs: Tile, rhs: Tile, tmp: Tile | None = None) -> Plan:
-        site.scratch(tmp, optional=True)
-        unit = -1 if axis == "row" else -2
-        if len(rhs.type.shape) < 2 or rhs.type.shape[unit] != 1 or rhs.type.nbytes > lhs.type.nbytes:
-            site.fail(f"the second operand must be {'[M, 1]' if axis == 'row' else '[1, N]'}, not {rhs.type}")
-        plan = elementwise(site, compute, lhs, rhs, spread=True)
+    @op(f"*.{axis}_expand{name}", allowed, keywords=_expansion_keywords(axis), in_place=True)
+    def rule(site: Site, lhs: Tile, rhs: Tile) -> Plan:
+        plan = _expanded(site, axis, compute, lhs, rhs)
         if not name:
             _ignore_first(plan)
         return plan
+
+
+def _expansion_keywords(axis: str) -> dict[str, str]:
+    return {"tile": "lhs", "tensor": "lhs", "target": "lhs", f"{axis}_vec": "rhs"}
+
+
+def _expanded(site: Site, axis: str, compute: Compute, lhs: Tile, rhs: Tile) -> Plan:
+    *_, rows, columns = (1, *lhs.type.shape)
+    wanted = (rows, 1) if axis == "row" else (1, columns)
+    if axis == "col" and len(rhs.type.shape) == 2 and rhs.type.shape[0] > 1 and rhs.type.shape[1] == columns:
+        rhs = site.call("*.slice", rhs, wanted, (0, 0))  # The card reads only the first row.
+    if rhs.type.shape[-2:] != wanted or rhs.type.nbytes > lhs.type.nbytes:
+        site.fail(f"the second operand must be {list(wanted)}, not {rhs.type}")
+    return elementwise(site, compute, lhs, rhs, spread=True)
+
+
+@op("*.row_expand_add", SPREAD, keywords=_expansion_keywords("row"), in_place=True)
+def row_expand_add(site: Site, lhs: Tile, rhs: Tile, tmp: Tile | None = None) -> Plan:
+    """At tile level `rhs` may also hold 32 bytes for each row, which are repeated along it."""
+    site.scratch(tmp, optional=True)
+    shape, block = lhs.type.shape, 256 // rhs.type.dtype.get_bit()
+    if site.tensor_level or rhs.type.shape[:-1] != shape[:-1] or rhs.type.shape[-1] < block:
+        plan = _expanded(site, "row", np.add, lhs, rhs)
+        return scratch.need_bytes(site, plan, tmp, lambda rows, _: min(-(-rows // 8), 30) * 256)
+    plan = elementwise(site, np.add, lhs, Expr(replace(rhs.type, shape=shape)))
+    lanes = np.arange(shape[-1]) % block
+
+    def run(tile: TileValue, packed: TileValue) -> Any:
+        packed = track(packed)
+        if packed.valid[-1] != block:
+            raise Fault("syntax", f"{site.name} takes 1 or {block} valid columns for each row, not {packed.valid[-1]}")
+        return plan.run(tile, settle(packed.data[..., lanes], shape, packed.undef[..., lanes]))
+
+    return replace(plan, run=run, inputs=[lhs, rhs])
 
 
 def _ignore_first(plan: Plan) -> None:
@@ -248,22 +307,24 @@ def _spread(target: Data, source: Data) -> Data:
     return np.broadcast_to(source, target.shape).copy()
 
 
-@op("*.expands")
+@op("*.expands", COPIED, in_place=True)
 def expands(site: Site, target: Tile, scalar: Scalar) -> Plan:
     plan = elementwise(site, _spread, target, scalar)
     _ignore_first(plan)
     return plan
 
 
-for _name, _compute in (("add", np.add), ("mul", np.multiply), ("max", np.maximum), ("min", np.minimum)):
-    _partial(_name, _compute)
+_partial("add", np.add, SUMS)
+_partial("mul", np.multiply, SPREAD)
+_partial("max", np.maximum, SUMS)
+_partial("min", np.minimum, SUMS)
 
+_expansion("col", "_add", np.add, SPREAD)
 for _axis in ("row", "col"):
-    _expansion(_axis, "", _spread, None)
-    _expansion(_axis, "_add", np.add, SUMS)
-    _expansion(_axis, "_sub", np.subtract, SUMS)
-    _expansion(_axis, "_mul", np.multiply, PRODUCTS)
-    _expansion(_axis, "_div", divide, QUOTIENTS)
-    _expansion(_axis, "_max", np.maximum, SUMS)
-    _expansion(_axis, "_min", np.minimum, SUMS)
+    _expansion(_axis, "", _spread, COPIED)
+    _expansion(_axis, "_sub", np.subtract, SPREAD)
+    _expansion(_axis, "_mul", np.multiply, SPREAD)
+    _expansion(_axis, "_div", divide, dtypes("FP32 FP16", a5="BF16 INT8 UINT8 INT16 UINT16 INT32 UINT32"))
+    _expansion(_axis, "_max", np.maximum, SPREAD)
+    _expansion(_axis, "_min", np.minimum, SPREAD)
     _expansion(_axis, "_expdif", lambda a, b: np.exp(a - b), FLOATS)

@@ -9,11 +9,11 @@ import numpy as np
 
 from harness.core.dtypes import DataType
 from harness.ir.enums import MemorySpace
-from harness.ir.nodes import Plan
+from harness.ir.nodes import Expr, Plan
 from harness.ops.builder import Site
-from harness.ops.operands import Scalar, Tile
+from harness.ops.operands import Scalar, Tile, literal
 from harness.ops.registry import dtypes, op
-from harness.ops.values import Data, Partial, TileValue, corner, either, embed
+from harness.ops.values import Data, Extents, Fault, Partial, TileValue, box, corner, either, embed, track
 
 CUBE = dtypes("FP16 BF16 FP32 INT8", a5="FP8E4M3FN FP8E5M2")
 
@@ -112,11 +112,35 @@ def matmul_acc(
     acc: Tile,
     lhs: Tile,
     rhs: Tile,
-    a_trans: bool = False,
+    a_trans: bool | Scalar = False,
     b_trans: bool = False,
     init_cond: Scalar | None = None,
 ) -> Plan:
-    return product(site, _oriented(site, lhs, a_trans), _oriented(site, rhs, b_trans), acc, overwrite=init_cond)
+    if site.name == "pl.tile.matmul_acc" and a_trans is not False:  # Its fourth parameter is `init_cond`.
+        a_trans, init_cond = False, literal(a_trans)
+    if isinstance(a_trans, Expr):
+        site.fail("`a_trans` must be True or False; pass a condition as `init_cond=`")
+    plan = product(site, _oriented(site, lhs, a_trans), _oriented(site, rhs, b_trans), acc, overwrite=init_cond)
+    return _through_window(plan, acc)
+
+
+def _through_window(plan: Plan, acc: Any) -> Plan:
+    """Accumulating into a slice changes the tile that it is a slice of. No other op changes a tile in place."""
+    while acc.merges or (acc.source and acc.source.plan.alias and acc.source.op.name != "slice"):
+        acc = acc.merges[0] if acc.merges else acc.source.plan.alias
+    if not (acc.source and acc.source.plan.alias and acc.type.space is MemorySpace.Acc):
+        return plan
+
+    def run(whole: TileValue, at: Extents, *inputs: Any) -> Any:
+        result = plan.run(*inputs)
+        data, undef = track(result).corner()
+        target, where = track(whole), box(at, data.shape)
+        if not target.data.flags.writeable or (target is not whole and undef.any()):
+            raise Fault("unsupported", "accumulating into a slice of this tile is not simulated; create it in Acc")
+        target.data[where], target.undef[where] = data, undef
+        return result
+
+    return replace(plan, run=run, inputs=[acc.source.plan.alias, acc.source.args["offset"], *plan.inputs])
 
 
 @op("pl.matmul_bias tile.matmul_bias", CUBE)

@@ -16,7 +16,7 @@ from harness.ops import mx
 from harness.ops.builder import Site
 from harness.ops.elementwise import arithmetic_in
 from harness.ops.operands import Index, Indices, Scalar, Shape, Tensor, Tile, constant, describe, literal
-from harness.ops.registry import op
+from harness.ops.registry import dtypes, op
 from harness.ops.values import (
     NUMPY,
     Data,
@@ -38,6 +38,13 @@ if TYPE_CHECKING:
     from harness.sim.machine import Machine
     from harness.sim.memory import View
 
+# BOOL and INDEX travel as the integers of their width.
+MOVED = dtypes(
+    "BOOL INDEX INT8 UINT8 INT16 UINT16 INT32 UINT32 INT64 UINT64 FP16 BF16 FP32", a5="FP8E4M3FN FP8E5M2 FP8E8M0 FP4"
+)
+_ADDED = dtypes("FP32 FP16 INT32 INT16 INT8")
+ATOMIC = {**_ADDED, "a2a3": _ADDED["a2a3"] | {DataType.BF16}}
+
 
 def static_shape(site: Site, shape: Any) -> Shape:
     extents = tuple(constant(extent) for extent in shape)
@@ -54,6 +61,8 @@ def extents_of(shape: Indices) -> tuple[int | None, ...]:
 def _blank(site: Site, type: TileType) -> Plan:
     origin = site.origin(f"{site.name} allocates a tile and does not clear it")
     data, undef = np.broadcast_to(NUMPY[type.dtype].type(0), type.shape), np.broadcast_to(np.int32(origin), type.shape)
+    if type.space is MemorySpace.Acc:  # A product may accumulate into a window of it.
+        return Plan(type, lambda: Partial(data.copy(), type.shape, undef.copy()), [])
     tile = Partial(data, type.shape, undef)
     return Plan(type, lambda: tile, [])
 
@@ -128,7 +137,11 @@ def fetch(
     site.same_rank(tensor, offsets=offsets, shape=shape, valid_shape=valid_shape)
     origin = site.origin(f"{site.name} does not fill what is outside its valid region")
 
+    start = (0,) * len(shape)
+
     def run(machine: Machine, view: View, at: Extents, wanted: Extents | None) -> TileValue:
+        if at == start and view.shape == shape and wanted is view.valid is view.excess is None:
+            return view.read(machine, site)
         valid = shape if wanted is None or wanted == shape else check_valid(wanted, shape)
         if clamp or view.valid is not None:
             valid = view.cut(at, valid, clamp)
@@ -143,7 +156,7 @@ def fetch(
     return Plan(type, run, [tensor, offsets, valid_shape], machine=True, reads=[tensor])
 
 
-@op("pl.load tile.load")
+@op("pl.load tile.load", MOVED)
 def load(
     site: Site,
     tensor: Tensor,
@@ -157,7 +170,7 @@ def load(
     return mx.unpacking(site, tensor, plan) if tensor.type.layout in mx.LAYOUTS else plan
 
 
-@op("ir.on_chip")
+@op("ir.on_chip", MOVED)
 def on_chip(site: Site, tensor: Tensor) -> Plan:
     """The load that the compiler writes when tensor-level code computes with a whole tensor."""
     site.name, site.tensor_level = "the use of a whole tensor", True
@@ -184,7 +197,7 @@ def _lead(site: Site, source: Tile, target: Expr[Any], offsets: Indices) -> Any:
     return lambda extents: (1,) * -extra + extents[max(extra, 0) :]
 
 
-@op("pl.store tile.store")
+@op("pl.store tile.store", MOVED)
 def store(
     site: Site,
     tile: Tile,
@@ -203,7 +216,17 @@ def store(
         site.fail(f"`shapes` {list(unfolded)} is not {tile.type} spread over the axes of {output_tensor.type}")
     stamp, add = site.origin("the store"), atomic is AtomicType.Add
 
+    start = None if add else (0,) * len(offsets)
+
     def run(machine: Machine, value: TileValue, at: Extents, view: View) -> None:
+        if (
+            at == start
+            and type(value) is np.ndarray
+            and view.shape == value.shape
+            and view.valid is view.excess is None
+        ):
+            view.write(machine, site, value, None, stamp)
+            return
         data, undef = value.corner() if isinstance(value, Partial) else (value, None)
         if undef is not None and not data.size:
             return
@@ -258,7 +281,7 @@ def _place(target: View, source: View, at: Extents) -> None:
         )
 
 
-@op("*.assemble", updates=True)
+@op("*.assemble", MOVED, updates=True)
 def assemble(
     site: Site,
     target: Tensor | Tile,
@@ -364,6 +387,9 @@ def dim(site: Site, tensor: Tensor | Tile, axis: int) -> Plan | Const:
         site.fail(f"{tensor.type} has no axis {axis}")
     extent = tensor.type.shape[axis]
     return Plan(INDEX, lambda view: view.data.shape[axis], [tensor]) if extent is None else Const(INDEX, extent)
+
+
+op("ir.dim")(dim)  # Of no level, for `x[:, 0:8]` and `x.shape`.
 
 
 @op("pl.dump_tag tensor.dump_tag")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from harness.core.dtypes import DataType
 from harness.ir.nodes import Plan
+from harness.ops import scratch
 from harness.ops.builder import Site
 from harness.ops.elementwise import arithmetic_in
 from harness.ops.operands import Tile
@@ -15,6 +17,8 @@ from harness.ops.registry import Dtypes, dtypes, op
 from harness.ops.values import NUMPY, Data, Partial, TileValue, either, embed
 
 Reduce = Callable[[Data, int], Data]
+
+_SCRATCH_COLUMNS = 128  # The least that the compiler gives a row reduction.
 
 
 def _by(ufunc: np.ufunc) -> Reduce:
@@ -35,9 +39,16 @@ def _reduction(name: str, reduce: Reduce, allowed: Dtypes) -> None:
     axis = -1 if name.startswith("row") else -2
     gives_index = "arg" in name
 
-    @op(f"*.{name}", allowed, keywords={"tile": "input"})
+    @op(f"*.{name}", allowed, keywords={"tile": "input"}, in_place=axis == -2 and not gives_index)
     def rule(site: Site, input: Tile, tmp_tile: Tile | None = None) -> Plan:
         site.scratch(tmp_tile, optional=axis == -2 and not gives_index)
+        if axis == -1:
+            scratch.need_like(site, tmp_tile, input, or_larger=not gives_index)
+        elif tmp_tile is not None and not gives_index and name != "col_sum":
+            site.fail("takes no scratch tile")
+        scratch.need_dtype(site, tmp_tile, input.type.dtype)
+        if axis == -2 and math.prod(input.type.shape[:-2]) > 1:
+            site.fail(f"reduces the columns of one matrix, and {input.type} has several")
         if len(input.type.shape) < -axis:
             site.fail(f"{input.type} has no columns to reduce")
         shape = list(input.type.shape)
@@ -53,7 +64,13 @@ def _reduction(name: str, reduce: Reduce, allowed: Dtypes) -> None:
             return embed(reduce(data, axis), undef.max(axis, keepdims=True), tuple(shape), origin)
 
         rounds = arithmetic_in(dtype) if name.endswith(("sum", "prod")) else None
-        return Plan(site.tile(dtype, shape), either(lambda data: reduce(data, axis), tracked), [input], rounds=rounds)
+        plan = Plan(site.tile(dtype, shape), either(lambda data: reduce(data, axis), tracked), [input], rounds=rounds)
+        columns, size = input.type.shape[-1], input.type.dtype.get_bit() // 8
+        if site.tensor_level and (axis == -1 or gives_index):
+            plan.scratch = input.type.nbytes // columns * (columns if gives_index else max(columns, _SCRATCH_COLUMNS))
+        if name == "col_sum":  # With scratch, it adds the rows in pairs.
+            return scratch.need_bytes(site, plan, tmp_tile, lambda rows, columns: -(-rows // 2) * columns * size)
+        return plan
 
 
 _ROWS = "FP32 FP16 INT32 INT16"
@@ -63,9 +80,9 @@ _reduction("row_prod", _by(np.multiply), dtypes(_ROWS))
 _reduction("row_max", _by(np.maximum), dtypes(_ROWS, a5="INT8 UINT8 INT64 UINT64"))
 _reduction("row_min", _by(np.minimum), dtypes(_ROWS, a5="INT8 UINT8 INT64 UINT64"))
 _reduction("col_sum", _by(np.add), _COLUMNS)
-_reduction("col_prod", _by(np.multiply), _COLUMNS)
+_reduction("col_prod", _by(np.multiply), dtypes(_ROWS, a5="BF16 UINT16 UINT32"))
 _reduction("col_max", _by(np.maximum), _COLUMNS)
 _reduction("col_min", _by(np.minimum), _COLUMNS)
-for _axis in ("row", "col"):
-    _reduction(f"{_axis}_argmax", _place_of(np.argmax), dtypes(_ROWS))
-    _reduction(f"{_axis}_argmin", _place_of(np.argmin), dtypes(_ROWS))
+for _name, _find in (("argmax", np.argmax), ("argmin", np.argmin)):
+    _reduction(f"row_{_name}", _place_of(_find), dtypes(_ROWS, a5="BF16 UINT16 UINT32"))
+    _reduction(f"col_{_name}", _place_of(_find), dtypes("FP32 FP16 UINT16 UINT32", a5="INT8 UINT8 INT16 INT32"))

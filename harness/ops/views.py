@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from operator import methodcaller
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,8 +13,10 @@ from harness.core.dtypes import DataType
 from harness.ir.enums import MemorySpace, PadValue, TensorLayout
 from harness.ir.nodes import Plan
 from harness.ir.types import TensorType, TileType, show_shape
+from harness.ops import scratch
 from harness.ops.builder import Site
-from harness.ops.memory import extents_of, fetch, rearranged, static_shape
+from harness.ops.elementwise import COPIED
+from harness.ops.memory import MOVED, extents_of, fetch, rearranged, static_shape
 from harness.ops.operands import Index, Indices, Shape, Tensor, Tile, constant
 from harness.ops.padding import filler
 from harness.ops.registry import op
@@ -29,8 +32,11 @@ from harness.ops.values import (
     check_valid,
     corner,
     either,
+    embed,
     settle,
     track,
+    widened,
+    with_shortcut,
 )
 
 if TYPE_CHECKING:
@@ -67,7 +73,7 @@ def _kept_axes(site: Site, shape: Indices, drop_dims: Indices | None) -> list[in
     return [axis for axis in range(len(shape)) if axis not in dropped] or [len(shape) - 1]
 
 
-@op("*.slice", keywords=INPUT)
+@op("*.slice", MOVED, keywords=INPUT)
 def slice_(
     site: Site,
     input: Tensor | Tile,
@@ -181,7 +187,8 @@ def reshape(site: Site, input: Tensor | Tile, shape: Indices) -> Plan:
     extents = static_shape(site, shape)
     if math.prod(extents) != math.prod(source.type.shape):
         site.fail(f"{source.type} does not have as many elements as {list(extents)}")
-    return Plan(replace(source.type, shape=extents), lambda tile: _reshaped(tile, extents), [source], alias=source)
+    run = with_shortcut(lambda tile: _reshaped(tile, extents), methodcaller("reshape", extents))
+    return Plan(replace(source.type, shape=extents), run, [source], alias=source)
 
 
 @op("*.reinterpret_view")
@@ -223,10 +230,17 @@ def _swapped(site: Site, source: Any, axis1: int, axis2: int) -> Plan:
     return Plan(type, rearranged(lambda data: data.transpose(order), lambda valid: [valid[a] for a in order]), [source])
 
 
-@op("*.transpose", keywords=INPUT)
+@op("*.transpose", COPIED, keywords=INPUT)
 def transpose(site: Site, input: Tensor | Tile, axis1: int, axis2: int, tmp_tile: Tile | None = None) -> Plan:
     site.scratch(tmp_tile, optional=True)
-    return _swapped(site, _operand(site, input), axis1, axis2)
+    source = _operand(site, input)
+    plan = _swapped(site, source, axis1, axis2)
+    if isinstance(source.type, TensorType):
+        return plan
+    plan.scratch = source.type.nbytes // math.prod(source.type.shape[:-2]) if tmp_tile is None else 0
+    return scratch.need_bytes(
+        site, plan, tmp_tile, lambda rows, columns: rows * columns * source.type.dtype.get_bit() // 8
+    )
 
 
 @op("tile.transpose_view")
@@ -265,19 +279,25 @@ def view(
     return site.call("ir.valid", site.call("tensor.view", site.call("ir.valid", tensor, None), shape), valid_shape)
 
 
-@op("*.concat")
+@op("*.concat", COPIED)
 def concat(site: Site, src0: Tile, src1: Tile) -> Plan:
     dtype, (*rows, left), (*others, right) = site.same_dtype(src0, src1), src0.type.shape, src1.type.shape
     if rows != others:
         site.fail(f"{src0.type} and {src1.type} differ in more than their last axis")
 
-    def valid(a: Extents, b: Extents) -> Extents:
-        if a[-1] != left:
-            raise Fault("unsupported", "pl.concat after a tile whose last columns are not valid is not simulated")
-        return (*map(min, a[:-1], b[:-1]), left + b[-1])
+    shape, origin = (*rows, left + right), site.origin(f"{site.name} fills only as many columns as are valid")
 
-    run = rearranged(lambda a, b: np.concatenate((a, b), -1), valid)
-    return Plan(site.tile(dtype, (*rows, left + right)), run, [src0, src1])
+    def tracked(a: Partial, b: Partial) -> TileValue:
+        """The card puts the valid columns side by side, and the whole result counts as valid."""
+        first, second = ((..., slice(tile.valid[-1])) for tile in (a, b))
+        data, undef = _beside(a.data[first], b.data[second]), _beside(a.undef[first], b.undef[second])
+        return widened(embed(data, undef, shape, origin))
+
+    return Plan(site.tile(dtype, shape), either(_beside, tracked), [src0, src1])
+
+
+def _beside(a: Data, b: Data) -> Data:
+    return np.concatenate((a, b), -1)
 
 
 @op("pl.expand_clone tensor.expand_clone")

@@ -1,0 +1,50 @@
+"""Whether the physical shape of each tile is made of whole blocks of its memory. The valid shape may be anything."""
+
+import math
+from collections.abc import Iterator
+
+from harness.checks.tiles import Placed
+from harness.core.dtypes import DataType
+from harness.core.finding import Finding
+from harness.ir.nodes import Var
+
+BLOCK = 0  # As many elements as make 32 bytes.
+
+# The multiples of the rows and of the columns. Both architectures have the same.
+MULTIPLES = {
+    "Vec": (1, BLOCK),
+    "Mat": (16, BLOCK),
+    "Left": (16, BLOCK),
+    "Right": (BLOCK, 16),
+    "Acc": (16, 16),
+    "Bias": (1, 16),
+}
+
+
+def _has_own_layout(tile: Var) -> bool:
+    asked = tile.source.args if tile.source else {}
+    return tile.type.dtype is DataType.FP8E8M0 or any(asked.get(name) for name in ("flat_layout", "blayout", "slayout"))
+
+
+def check(placed: Placed) -> Iterator[Finding]:
+    reported = set()
+    for tile in placed.made:
+        type, space = tile.type, placed.space(tile).name
+        if space not in MULTIPLES or not type.shape:
+            continue
+        *leading, columns = type.shape
+        rows = math.prod(leading if space == "Vec" else leading[-1:])
+        down, across = (each or 256 // type.dtype.get_bit() for each in MULTIPLES[space])
+        if (space == "Vec" and columns == 1) or (space == "Mat" and type.transposed):  # It is column-major.
+            down, across = across, down
+        if rows == 1 and space != "Vec":
+            down = 1
+        if (rows % down or columns % across) and not _has_own_layout(tile) and (rows, columns) not in reported:
+            assert tile.source
+            reported.add((rows, columns))
+            axis, extent, unit = ("columns", columns, across) if columns % across else ("rows", rows, down)
+            yield tile.source.loc.finding(
+                "alignment",
+                f"in {space} the {axis} of {type} must be a multiple of {unit}. "
+                f"Make the {extent} a {extent + -extent % unit}, and narrow the tile with `valid_shape`",
+            )

@@ -1,0 +1,184 @@
+"""The on-chip memory that a kernel needs: a buffer for each tile, and those that the compiler adds."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from harness.checks.tiles import Placed, is_load, is_product, is_tile, operands, owner
+from harness.core.dtypes import DataType
+from harness.ir.enums import FunctionType, MemorySpace
+from harness.ir.nodes import Apply, Const, Copy, For, Lanes, Loc, Stmt, Var
+from harness.ir.placement import halving
+from harness.ir.types import TileType
+from harness.ir.walk import roots, walk
+
+Vec, Mat, Acc = MemorySpace.Vec, MemorySpace.Mat, MemorySpace.Acc
+
+ADDRESS_BYTES = 32
+PIPE_SLOTS = 2
+ACC_ROWS = {("a2a3", DataType.INT32): 32}  # An accumulator's rows are rounded up to this, or else to 16.
+_TRANSFERS = ("move", "aiv_shard", "aic_gather")  # Between the cores, their result stays in its slot of the pipe.
+
+
+@dataclass(eq=False)
+class Buffer:
+    space: MemorySpace
+    size: int
+    loc: Loc
+    what: str
+
+
+def _round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
+
+
+def _page(type: TileType) -> int:
+    """The bytes of one matrix. The compiler takes a batch through the cube unit one matrix at a time."""
+    return type.nbytes // math.prod(type.shape[:-2])
+
+
+class Buffers:
+    def __init__(self, placed: Placed) -> None:
+        self.placed = placed
+        self.of: dict[Var, Buffer] = {}  # By owner. A tile that needs none is left out.
+        self.during: dict[Stmt, list[Buffer]] = defaultdict(list)  # Held only while the statement runs.
+        self.early: dict[Stmt | None, list[Var]] = defaultdict(
+            list
+        )  # Loaded as that loop's body, or the kernel, starts.
+        self.fixed: list[Buffer] = []  # Set aside for the whole kernel.
+        self._crossings = self._find_crossings()
+        self._halved = self._find_halved()
+        self._whole_tensors: dict[object, Buffer] = {}
+        for stmt in placed.stmts:
+            if isinstance(stmt, Apply):
+                self._add_op(stmt)
+            elif isinstance(stmt, Copy):
+                for tile in stmt.targets:
+                    if is_tile(tile) and tile not in self.of:
+                        self._add_tile(stmt, tile)
+        for stmt in placed.stmts:
+            if isinstance(stmt, For) and stmt.stages > 1:
+                self._add_stages(stmt)
+        self._add_pipes()
+
+    def all(self) -> list[Buffer]:
+        return [
+            *dict.fromkeys(self.of.values()),
+            *(each for held in self.during.values() for each in held),
+            *self.fixed,
+        ]
+
+    def _find_crossings(self) -> dict[Apply, tuple[MemorySpace, int]]:
+        """The ops that take a tile from the other kind of core: where it arrives, and its bytes."""
+        space, found = self.placed.space, {}
+        if all(space(tile) is Vec for tile in self.placed.made):
+            return {}
+        for stmt in self.placed.applies:
+            if stmt.results and is_tile(stmt.results[0]):
+                vector = space(stmt.results[0]) is Vec
+                if sizes := [_page(tile.type) for tile in operands(stmt) if (space(tile) is Vec) != vector]:
+                    found[stmt] = (
+                        Vec if vector else Mat,
+                        max(*sizes, _page(stmt.results[0].type) if stmt.op.name in _TRANSFERS else 0),
+                    )
+        return found
+
+    def _find_halved(self) -> set[Stmt]:
+        """The statements whose vector tiles are shared out between two lanes."""
+        if (self._crossings or self.placed.kernel.kind is FunctionType.AIV) and halving(self.placed.kernel) is not None:
+            return set(self.placed.stmts)
+        regions = [stmt for stmt in self.placed.stmts if isinstance(stmt, Lanes) and stmt.halved]
+        return {stmt for region in regions for stmt in walk(region.body)}
+
+    def _buffer(self, stmt: Stmt, space: MemorySpace, size: int, what: str) -> Buffer:
+        if space is Vec and stmt in self._halved:
+            size, what = size // 2, f"half of {what}"
+        return Buffer(space, _round_up(size, ADDRESS_BYTES), stmt.loc, what)
+
+    def _add_tile(self, stmt: Stmt, tile: Var) -> None:
+        type, space = tile.type, self.placed.space(tile)
+        size = type.nbytes if space is Vec else _page(type)
+        if space is Acc:
+            if self._is_cut_up(tile):
+                return
+            rows = type.shape[-2] if len(type.shape) > 1 else 1
+            size = size // rows * _round_up(rows, ACC_ROWS.get((self.placed.arch, type.dtype), 16))
+        self.of[tile] = self._buffer(stmt, space, size, f"{tile.name!r}, a {type}" if tile.name else f"a {type}")
+
+    def _is_cut_up(self, tile: Var) -> bool:
+        """Whether the compiler may make the accumulator piece by piece: each piece must be able to leave at once."""
+        consumers = list(self.placed.consumers(tile))
+        makers = [each.source for each in self.placed.sources(tile) if is_product(each.source)]
+        updates = [
+            stmt
+            for stmt in consumers
+            if is_tile(stmt.args.get("acc")) and stmt.results[0].type.shape == tile.type.shape
+        ]
+        if tile.source and any(owner(stmt.args["acc"]) is tile for stmt in updates):  # Not a loop over the depth.
+            return False
+        products = [stmt for stmt in (*makers, *updates) if stmt]
+        return (
+            bool(products)
+            and all(map(self.placed.tiled, products))
+            and not any(
+                self._crossings.get(stmt, (Mat,))[0] is Vec or stmt.op.name.startswith("tpush") for stmt in consumers
+            )
+        )
+
+    def _add_op(self, stmt: Apply) -> None:
+        if stmt.op.name == "reserve_buffer":
+            space = Mat if self.placed.kernel.kind is FunctionType.AIC else Vec
+            self.fixed.append(Buffer(space, stmt.args["size"], stmt.loc, "the reserved buffer"))
+        in_pipe = stmt.op.name.startswith("tpop") or (
+            stmt in self._crossings and stmt.op.name in _TRANSFERS and stmt.results[0].type.space in (Vec, Mat)
+        )
+        for tile in stmt.results:
+            if is_tile(tile) and owner(tile) is tile and not in_pipe:
+                self._add_tile(stmt, tile)
+        if stmt.op.name == "on_chip" and self.placed.space(tile := stmt.results[0]) is Vec:
+            tensor = stmt.args["tensor"]
+            if any(tensor is param.var for param in self.placed.kernel.params):
+                self.of[tile] = self._whole_tensors.setdefault(tensor, self.of[tile])
+                self.of[tile].what = f"all of {tensor.name!r}, a {tensor.type}, which is loaded as the kernel starts"
+                self.early[None].append(tile)
+        if stmt.plan.scratch:
+            self.during[stmt].append(self._buffer(stmt, Vec, stmt.plan.scratch, f"scratch for {stmt.op.name}"))
+        if is_product(stmt) and not self.placed.tiled(stmt):
+            for name, space in (("lhs", MemorySpace.Left), ("rhs", MemorySpace.Right)):
+                if self.placed.space(operand := stmt.args[name]) is not space:
+                    what = f"a copy of {operand.type}, whole because the product's operands are not both in Mat"
+                    self.during[stmt].append(self._buffer(stmt, space, _page(operand.type), what))
+
+    def _add_stages(self, loop: For) -> None:
+        """A pipeline issues the loads of all its stages first. Its other tiles share buffers if they have to."""
+        inside = [stmt for stmt in walk(loop.body) if isinstance(stmt, Apply)]
+        names = {stmt.op.name[:4] for stmt in inside}
+        if (
+            len({self._crossings[stmt][0] for stmt in inside if stmt in self._crossings}) > 1
+            or {"tpus", "tpop"} <= names
+        ):
+            return  # A round trip between the cores is not replicated.
+        stages = loop.stages
+        if all(isinstance(bound, Const) for bound in loop.bounds) and loop.bounds[2].value:  # type: ignore[attr-defined]
+            stages = min(stages, len(range(*(bound.value for bound in loop.bounds))))  # type: ignore[attr-defined]
+        written = {root for stmt in inside for tensor in stmt.plan.writes for root in roots(tensor)}
+        for stmt in loop.body:
+            if not (isinstance(stmt, Apply) and is_load(stmt)) or stages < 2:
+                continue
+            first = self.of.get(stmt.results[0])
+            if first and first not in self._whole_tensors.values() and written.isdisjoint(roots(stmt.plan.reads[0])):
+                self.early[loop].append(stmt.results[0])
+                self.during[loop] += [
+                    Buffer(first.space, first.size, first.loc, f"{first.what}, for stage {stage + 1} of the pipeline")
+                    for stage in range(1, stages)
+                ]
+
+    def _add_pipes(self) -> None:
+        slots = self.placed.kernel.attrs.get("slot_num", PIPE_SLOTS)
+        size = max((size for _, size in self._crossings.values()), default=0)
+        first = {space: stmt for stmt, (space, _) in reversed(self._crossings.items())}
+        for space, stmt in first.items():
+            what = f"the pipe between the cube and vector cores: {slots} slots (pl.cross_core_slot) of {size} bytes"
+            self.fixed.append(Buffer(space, slots * size, stmt.loc, what))

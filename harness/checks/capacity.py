@@ -1,0 +1,114 @@
+"""Whether what is live at one time fits in each on-chip memory."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from harness.checks.buffers import Buffer, Buffers
+from harness.checks.tiles import Placed, is_tile, operands, owner
+from harness.core.finding import Finding
+from harness.ir.enums import MemorySpace
+from harness.ir.nodes import Apply, Copy, For, If, Loc, Stmt, While
+from harness.ir.walk import bodies
+
+# What the compiler lets a kernel use, in KiB. It withholds the top 8 of Vec.
+KIB = {
+    "a2a3": {"Vec": 184, "Mat": 512, "Left": 64, "Right": 64, "Acc": 128, "Bias": 1},
+    "a5": {"Vec": 240, "Mat": 512, "Left": 64, "Right": 64, "Acc": 256, "Bias": 4, "LeftScale": 4, "RightScale": 4},
+}
+_SHOWN = 12
+
+Live = frozenset[Buffer]
+Moment = tuple[Loc, Live]
+
+
+class _Liveness:
+    """The buffers that hold something needed at each moment of a kernel, found from its end backwards."""
+
+    def __init__(self, buffers: Buffers) -> None:
+        self._buffers = buffers
+        self.moments: list[Moment] = []
+        self._block(buffers.placed.kernel.body, frozenset(), frozenset(buffers.fixed), self._of(buffers.early[None]))
+        self.moments.reverse()
+
+    def _of(self, values: Iterable[object]) -> Live:
+        held = (self._buffers.of.get(owner(value)) for value in values if is_tile(value))  # type: ignore[arg-type]
+        return frozenset(buffer for buffer in held if buffer)
+
+    def _block(self, body: list[Stmt], live: Live, held: Live | None, early: Live) -> Live:
+        """What is live before `body`, given what is after it. With `held` None, no moment is recorded."""
+        for stmt in reversed(body):
+            during = frozenset(self._buffers.during.get(stmt, ()))
+            if isinstance(stmt, Apply | Copy):
+                if isinstance(stmt, Copy):
+                    used, made, kept = self._of(stmt.values), self._of(stmt.targets), frozenset[Buffer]()
+                else:
+                    used, made = self._of(operands(stmt)), self._of(stmt.results)
+                    largest = max((buffer.size for buffer in made), default=0)
+                    kept = frozenset(each for each in used if not stmt.op.in_place or each.size < largest)
+                if held is not None and (used or made):
+                    self.moments.append((stmt.loc, held | during | live | made | kept))
+                    self.moments.append((stmt.loc, held | during | live - made | used))
+                live = live - made | used | (made & early)
+            elif isinstance(stmt, If):
+                live = self._block(stmt.otherwise, live, held, early) | self._block(stmt.then, live, held, early)
+            elif isinstance(stmt, For | While):
+                live |= self._block(stmt.body, frozenset(), None, early)
+                if held is not None:
+                    self._block(stmt.body, live, held | during, early | self._of(self._buffers.early.get(stmt, ())))
+            else:
+                for inner in bodies(stmt):
+                    live = self._block(inner, live, held, early)
+        return live
+
+
+def _bytes(buffers: Iterable[Buffer]) -> int:
+    return sum(buffer.size for buffer in buffers)
+
+
+def _in(space: MemorySpace, moments: list[Moment]) -> list[Moment]:
+    return [(loc, frozenset(each for each in live if each.space is space)) for loc, live in moments]
+
+
+def _packed(moments: list[Moment]) -> list[Buffer]:
+    """The regions, each by its largest member, when tiles take, largest first, the first one that is free for them."""
+    times: dict[Buffer, int] = {}
+    for index, (_, live) in enumerate(moments):
+        for buffer in live:
+            times[buffer] = times.get(buffer, 0) | 1 << index
+    regions: dict[Buffer, int] = {}
+    for buffer in sorted(times, key=lambda each: (-each.size, times[each] & -times[each], each.loc, each.what)):
+        region = next((first for first, taken in regions.items() if not taken & times[buffer]), buffer)
+        regions[region] = regions.get(region, 0) | times[buffer]
+    return list(regions)
+
+
+def _listing(buffers: Iterable[Buffer]) -> str:
+    ordered = sorted(buffers, key=lambda each: (-each.size, each.loc, each.what))
+    lines = [f"{each.size:>9,}  line {each.loc.line}: {each.what}" for each in ordered[:_SHOWN]]
+    if rest := ordered[_SHOWN:]:
+        lines.append(f"{_bytes(rest):>9,}  {len(rest)} more")
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def check(placed: Placed) -> Iterator[Finding]:
+    buffers, totals = Buffers(placed), Counter[MemorySpace]()
+    for buffer in buffers.all():
+        totals[buffer.space] += buffer.size
+    limits = {space: KIB[placed.arch].get(space.name, 0) << 10 for space in totals}
+    crowded = [space for space in totals if totals[space] > limits[space]]
+    everything = [*_Liveness(buffers).moments, (placed.kernel.loc, frozenset(buffers.fixed))] if crowded else []
+    for space in crowded:
+        moments = _in(space, everything)
+        loc, live = max(moments, key=lambda moment: _bytes(moment[1]))
+        name, has = repr(placed.kernel.name), f"{placed.arch} has {limits[space]:,}"
+        if _bytes(live) > limits[space]:
+            message = f"{name} needs {_bytes(live):,} bytes of {space.name} here, and {has}. Use smaller tiles. Live:"
+            yield loc.finding("capacity", message + _listing(live))
+        elif _bytes(regions := _packed(moments)) > limits[space]:
+            message = (
+                f"{name} has at most {_bytes(live):,} bytes live in {space.name}, but the default memory planner never "
+                f"divides a buffer, so it may need {_bytes(regions):,}, and {has}. Its buffers:"
+            )
+            yield loc.finding("capacity", message + _listing(regions), "warning")

@@ -1,0 +1,69 @@
+"""Whether each operand is in a memory that its op can take it from, with the moves that the compiler adds itself."""
+
+from collections.abc import Iterator
+
+from harness.checks.capacity import KIB
+from harness.checks.tiles import Placed, is_product, is_tile, operands
+from harness.core.finding import Finding
+from harness.ir.enums import FunctionType, MemorySpace
+from harness.ir.nodes import Apply, Var
+
+GLOBAL = "global memory"
+
+# Where data can go from each memory. Between the cube and vector cores it goes through a pipe.
+_BOTH = {
+    GLOBAL: ("Vec", "Mat"),
+    "Vec": ("Vec", "Mat", "Left", "Right", GLOBAL),
+    "Mat": ("Mat", "Left", "Right", "Bias", "Vec", GLOBAL),
+    "Acc": ("Mat", "Vec", GLOBAL),
+}
+ROUTES = {"a2a3": _BOTH, "a5": {**_BOTH, "Mat": (*_BOTH["Mat"], "LeftScale", "RightScale")}}
+
+# Where the cube unit reads each operand of a product.
+READS = {"lhs": "Left", "rhs": "Right", "acc": "Acc", "bias": "Bias"}
+
+
+def _read_from(placed: Placed, tile: Var, target: str) -> str:
+    """An accumulator that is too large for Acc is made piece by piece, and reaches the next product through Mat."""
+    space = placed.space(tile).name
+    return "Mat" if space == "Acc" != target and tile.type.nbytes > KIB[placed.arch]["Acc"] << 10 else space
+
+
+def _journeys(placed: Placed, stmt: Apply) -> Iterator[tuple[str, str]]:
+    if is_product(stmt):
+        for name, target in READS.items():
+            if is_tile(operand := stmt.args.get(name)):
+                spaces = (_read_from(placed, tile, target) for tile in placed.sources(operand))
+                yield from ((space, target) for space in spaces if space != target)
+        return
+    made = next((placed.space(tile).name for tile in stmt.results if is_tile(tile)), None)
+    target = made or (GLOBAL if stmt.plan.writes else None)
+    if made and stmt.plan.reads and not stmt.plan.alias:
+        yield GLOBAL, made
+    elif target:
+        spaces = (placed.space(tile).name for tile in operands(stmt) if tile is not stmt.plan.alias)
+        yield from ((space, target) for space in spaces if space != target or stmt.op.name == "move")
+
+
+def check(placed: Placed) -> Iterator[Finding]:
+    routes, kind = ROUTES[placed.arch], placed.kernel.kind
+    if (
+        kind is not FunctionType.AIC
+        and not placed.products
+        and all(tile.type.space is MemorySpace.Vec for tile in placed.made)
+    ):
+        return
+    for stmt in placed.applies:
+        for source, target in _journeys(placed, stmt):
+            if target not in routes.get(source, ()):
+                onward = (
+                    f"it goes only to {', '.join(routes[source])}" if source in routes else "only a product reads it"
+                )
+                cure = ". Start with pl.matmul, or use `init_cond`" if target == "Acc" else ""
+                message = f"`{stmt.op.name}` needs data to go from {source} to {target}, but on {placed.arch} {onward}"
+                yield stmt.loc.finding("syntax", message + cure)
+    for tile in placed.made if kind in (FunctionType.AIC, FunctionType.AIV) else ():
+        if tile.source and (placed.space(tile) is MemorySpace.Vec) != (kind is FunctionType.AIV):
+            message = f"{placed.kernel.name!r} is an {kind.name} kernel, whose core has no {placed.space(tile).name}"
+            yield tile.source.loc.finding("syntax", f"{message}. An InCore kernel may use both kinds of core")
+            return

@@ -1,0 +1,17 @@
+"""A slice of a tile carries its valid shape in its type, so `set_validshape` cannot change it."""
+
+from collections.abc import Iterator
+
+from harness.checks.tiles import Placed, is_tile
+from harness.core.finding import Finding
+
+
+def check(placed: Placed) -> Iterator[Finding]:
+    for stmt in placed.applies:
+        if stmt.op.name == "set_validshape" and is_tile(operand := stmt.args["input"]):
+            view = operand.source
+            if view and view.op.name == "slice" and view.plan.alias:
+                message = (
+                    f"set_validshape cannot narrow the slice made at line {view.loc.line}: give that a `valid_shape`"
+                )
+                yield stmt.loc.finding("syntax", message)
