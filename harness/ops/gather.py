@@ -13,9 +13,9 @@ import numpy as np
 from harness.core.dtypes import DataType
 from harness.ir.enums import MaskPattern
 from harness.ir.nodes import Plan
-from harness.ir.types import TensorType
+from harness.ir.types import TensorType, TileType
 from harness.ops.builder import Site
-from harness.ops.indexing import COLUMNS, along, defined, index_dtype, matrices, packed, within
+from harness.ops.indexing import COLUMNS, along, defined, index_dtype, matrices, packed, row_places, within
 from harness.ops.memory import fetch, static_shape
 from harness.ops.operands import Scalar, Shape, Tensor, Tile, literal
 from harness.ops.registry import dtypes, op
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 BLOCK = 32
 
 _GATHERABLE = dtypes("FP32 FP16 INT32 INT16")
+_COMPARABLE = dtypes("FP32 FP16 INT32", a5="INT16")
 _BYTES = dtypes("FP32 FP16 BF16 INT8 UINT8 INT16 UINT16 INT32 UINT32")
 
 
@@ -45,12 +46,12 @@ def gather(site: Site, src: Tile, indices: Tile, tmp: Tile) -> Plan:
     if site.builder.arch == "a2a3" and (tmp.type.dtype, tmp.type.shape) != (indices.type.dtype, shape):
         site.fail(f"on a2a3 the scratch tile must be a {indices.type}, as the indices are, not a {tmp.type}")
 
-    def run(source: TileValue, index: TileValue, _: TileValue) -> TileValue:
+    def run(source: TileValue, index: TileValue) -> TileValue:
         source = track(source)
         places = within(defined(index), source.data.size, "the elements of the source tile")
         return widened(embed(source.data.take(places), source.undef.take(places), shape, origin))
 
-    return Plan(site.tile(src.type.dtype, shape), run, [src, indices, tmp])
+    return Plan(site.tile(src.type.dtype, shape), run, [src, indices])
 
 
 @op("pl.gatherb tile.gatherb", _BYTES)
@@ -70,7 +71,7 @@ def gatherb(site: Site, src: Tile, offset: Tile, *, output_dtype: DataType | Non
         within(starts, source.data.nbytes - BLOCK + 1, "where a block of the source tile can start", "offset")
         if np.count_nonzero(starts % BLOCK):
             raise Fault("alignment", f"the offset {starts[starts % BLOCK != 0][0]} is no multiple of {BLOCK} bytes")
-        places = (starts[..., None] + np.arange(BLOCK)).reshape(len(starts), starts.shape[1] * BLOCK // size, size)
+        places = row_places(starts, BLOCK).reshape(len(starts), starts.shape[1] * BLOCK // size, size)
         data = np.ascontiguousarray(source.data).view(np.uint8).take(places).view(NUMPY[dtype])[..., 0]
         return embed(data, source.undef.take(places // source.data.itemsize).max(-1), shape, origin)
 
@@ -96,7 +97,7 @@ def gather_mask(site: Site, src: Tile, mask_pattern: MaskPattern, *, output_dtyp
     return Plan(site.tile(dtype, shape), run, [src])
 
 
-@op("tile.gather_compare", dtypes("FP32 FP16 INT32", a5="INT16"))
+@op("tile.gather_compare", _COMPARABLE)
 def gather_compare(
     site: Site,
     src: Tile,
@@ -116,6 +117,8 @@ def gather_compare(
         site.fail(
             f"{site.builder.arch} cannot gather {src.type.dtype} by {mode}: it has eq, and gt for floats", "dtype"
         )
+    if src.type.dtype not in _COMPARABLE[site.builder.arch]:
+        site.fail(f"{site.builder.arch} cannot gather {src.type.dtype} by comparison", "dtype")
     counted = count_dtype or DataType.INT32
     if out_cols < 1 or counted not in (DataType.INT32, DataType.UINT32):
         site.fail("needs a positive `out_cols`, and INT32 or UINT32 as `count_dtype`")
@@ -146,7 +149,7 @@ def _reader(site: Site, operand: Any, shape: Shape) -> Callable[..., TileValue]:
         return lambda machine, tile: tile
     zeros = (0,) * len(shape)
     run = fetch(site, operand, tuple(map(literal, zeros)), shape).run
-    return lambda machine, view: run(machine, view, zeros, None)  # type: ignore[no-any-return]
+    return lambda machine, view: run(machine, view, zeros, None)
 
 
 def _gather_along(site: Site, input: Any, dim: int, index: Any) -> Plan:
@@ -186,17 +189,20 @@ def gather_tensor(
     out_cols: int | None = None,
     offset: int = 0,
     count_dtype: DataType | None = None,
-) -> Plan:
+) -> Any:
     """Along an axis, as `torch.gather`; or as `tile.gather_mask`; or as `tile.gather_compare`."""
     forms = (dim, index), (mask_pattern, output_dtype), (kvalue, cmp_mode, out_cols, offset or None, count_dtype)
     source: Any = input
     if sum(any(each is not None for each in form) for form in forms) == 1:
         if dim is not None and index is not None:
             return _gather_along(site, input, dim, index)
-        tile = site.load(source) if isinstance(input.type, TensorType) else source
+        on_chip = isinstance(input.type, TileType)
+        if mask_pattern is not None and not on_chip:
+            return site.call("*.gather", site.load(source), mask_pattern=mask_pattern, output_dtype=output_dtype)
         if mask_pattern is not None:
-            return gather_mask(site, tile, mask_pattern, output_dtype=output_dtype)
+            return gather_mask(site, source, mask_pattern, output_dtype=output_dtype)
         if kvalue is not None and cmp_mode is not None and out_cols is not None:
+            tile = source if on_chip else site.load(source)
             return gather_compare(
                 site, tile, kvalue, cmp_mode=cmp_mode, offset=offset, out_cols=out_cols, count_dtype=count_dtype
             )

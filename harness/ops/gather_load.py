@@ -13,7 +13,17 @@ from harness.ir.enums import MemorySpace
 from harness.ir.nodes import Plan
 from harness.ir.types import TensorType
 from harness.ops.builder import Site
-from harness.ops.indexing import defined, flat_size, index_dtype, matrices, read_at, within, write_at
+from harness.ops.indexing import (
+    defined,
+    flat_size,
+    index_dtype,
+    matrices,
+    read_at,
+    row_places,
+    static_valid,
+    within,
+    write_at,
+)
 from harness.ops.memory import fetch, paste, static_shape
 from harness.ops.operands import Indices, Shape, Tensor, Tile
 from harness.ops.registry import dtypes, op
@@ -95,7 +105,7 @@ def paged_gather(
         within(logical, table.data.size * block_size, f"the rows that the pages of {table.name} hold")
         pages = defined(read_at(machine, site, table, logical // block_size))
         rows = within(pages * block_size + logical % block_size, height, f"the rows of {pool.name}", "paged row")
-        found = read_at(machine, site, pool, np.add.outer(rows * width + col_off, np.arange(size)))
+        found = read_at(machine, site, pool, row_places(rows * width + col_off, size))
         tile = track(embed(found.data, found.undef, shape, origin))
         return widened(_transposed(tile) if is_trans else tile)
 
@@ -140,9 +150,7 @@ def mgather(
         if len(mem.type.shape) < 2 or not (shape[0] == 1 or (shape[1] == 1 and on_a5 and not to_mat)):
             site.fail(f"rows of {mem.type} need indices of shape [1, N] (into Vec on a5 also [N, 1]), not {idx.type}")
         shape = static_shape(site, (math.prod(shape), mem.type.shape[-1]))
-    valid = valid_shape or shape
-    if len(valid) != 2 or any(map(int.__gt__, valid, shape)):
-        site.fail(f"the valid shape {list(valid)} does not fit in the shape {list(shape)}")
+    valid = static_valid(site, valid_shape, shape)
     if scratch is not None:
         site.same_dtype(mem, scratch)
         if scratch is mem or math.prod(static_shape(site, scratch.type.shape)) < math.prod(shape):
@@ -155,7 +163,7 @@ def mgather(
         index, size = defined(indices), view.data.size if by_row and not on_a5 else flat_size(view)
         if by_row:
             rows = _in_range(index.reshape(-1), size // shape[1], policy, f"the rows of {view.name}")
-            places = np.add.outer(rows * shape[1], np.arange(valid[1]))
+            places = row_places(rows * shape[1], valid[1])
         else:
             places = _in_range(index, size, policy, f"the elements of {view.name}")
         data, undef, real = np.zeros(places.shape, view.data.dtype), np.zeros(places.shape, np.int32), places >= 0

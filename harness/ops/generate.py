@@ -10,6 +10,7 @@ import numpy as np
 from harness.core.dtypes import DataType
 from harness.ir.nodes import Plan
 from harness.ops.builder import Site
+from harness.ops.indexing import static_valid
 from harness.ops.operands import Index, Shape
 from harness.ops.registry import dtypes, op
 from harness.ops.values import NUMPY, Data, Poison, TileValue, embed
@@ -22,9 +23,7 @@ def _generated(
     site: Site, make: Callable[..., Data], seeds: Sequence[Index], shape: Shape, valid: Shape | None, dtype: DataType
 ) -> Plan:
     """`make(valid, *seeds)` gives the valid region."""
-    region, origin = valid or shape, site.origin()
-    if len(region) != len(shape) or any(map(int.__gt__, region, shape)):
-        site.fail(f"the valid shape {list(region)} does not fit in the shape {list(shape)}")
+    region, origin = static_valid(site, valid, shape), site.origin()
 
     def run(*values: Any) -> TileValue:
         undef = max(value.undef if isinstance(value, Poison) else 0 for value in values)
@@ -98,7 +97,7 @@ def random(
     def make(region: Shape, low: int, high: int, *words: int) -> Data:
         rows, columns = region
         stride = (columns - 1) // (4 * _LANES) * _LANES + (columns - 1) % _LANES + 1
-        carry = np.add.outer(np.arange(rows) * stride, np.arange(-(-columns // 4))).astype(np.uint64)
+        carry: Data = np.add.outer(np.arange(rows) * stride, np.arange(-(-columns // 4))).astype(np.uint64)
         counter = []
         for word in words:
             carry = carry + (word & _WORD)

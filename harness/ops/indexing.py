@@ -11,6 +11,7 @@ from harness.core.dtypes import DataType
 from harness.ir.enums import MaskPattern
 from harness.ir.nodes import Expr, Var
 from harness.ops.builder import Site
+from harness.ops.operands import Shape
 from harness.ops.values import Data, Fault, Partial, TileValue, track
 
 if TYPE_CHECKING:
@@ -32,6 +33,12 @@ def matrices(site: Site, **operands: Expr[Any]) -> None:
     for name, operand in operands.items():
         if len(operand.type.shape) != 2:
             site.fail(f"`{name}` must have two axes, but is a {operand.type}")
+
+
+def static_valid(site: Site, valid: Shape | None, shape: Shape) -> Shape:
+    if valid and (len(valid) != len(shape) or any(map(int.__gt__, valid, shape))):
+        site.fail(f"the valid shape {list(valid)} does not fit in the shape {list(shape)}")
+    return valid or shape
 
 
 def index_dtype(site: Site, index: Expr[Any], *allowed: DataType) -> None:
@@ -62,9 +69,14 @@ def within(index: Data, limit: int, what: str, name: str = "index") -> Data:
 
 def along(index: Data, axis: int) -> tuple[Data, ...]:
     """The places that `index` names on one axis, each keeping its own place on the others."""
-    places = list(np.indices(index.shape, sparse=True))
+    places: list[Data] = list(np.indices(index.shape, sparse=True))
     places[axis] = index
     return tuple(places)
+
+
+def row_places(starts: Data, length: int) -> Data:
+    """A row of `length` neighbouring places for each start."""
+    return starts.reshape(-1, 1) + np.arange(length)
 
 
 def last_wins(places: Data) -> tuple[Data, Data]:

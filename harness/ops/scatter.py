@@ -16,7 +16,18 @@ from harness.core.dtypes import DataType
 from harness.ir.enums import MaskPattern
 from harness.ir.nodes import Plan
 from harness.ops.builder import Site
-from harness.ops.indexing import COLUMNS, along, defined, flat_size, index_dtype, last_wins, matrices, within, write_at
+from harness.ops.indexing import (
+    COLUMNS,
+    along,
+    defined,
+    flat_size,
+    index_dtype,
+    last_wins,
+    matrices,
+    row_places,
+    within,
+    write_at,
+)
 from harness.ops.operands import Tensor, Tile
 from harness.ops.registry import dtypes, op
 from harness.ops.values import Data, Partial, TileValue, corner, settle, track, widened
@@ -96,7 +107,7 @@ def scatter_tensor(
     dst: Tile | None = None,
 ) -> Plan:
     """`src` into the rows of `input`, as `torch.scatter`; or `input` into a pattern of the columns of `dst`."""
-    if mask_pattern is not None and dst is not None and dim is index is src is None:
+    if mask_pattern is not None and dst is not None and (dim, index, src) == (None, None, None):
         return _by_pattern(site, dst, input, mask_pattern, clears=False)
     if dim is None or index is None or src is None or mask_pattern is not None or dst is not None:
         site.fail("takes either `dim`, `index` and `src`, or `mask_pattern` and `dst`")
@@ -142,7 +153,7 @@ def scatter_update(
 
     def locate(indices: TileValue) -> Data:
         named = within(defined(widened(indices)), height, "the rows of the target")
-        return np.add.outer(named.reshape(-1) * width, np.arange(width))
+        return row_places(named * width, width)
 
     return _scatter(site, input, updates, rows, locate, clears=False)
 

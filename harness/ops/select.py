@@ -27,17 +27,8 @@ COMPARISONS = {
 ROW_BYTES = 32
 
 _MORE_ON_A5 = "BF16 INT8 UINT8 INT16 UINT16 UINT32 INT64 UINT64"
+_COMPARABLE = dtypes("FP32 FP16 INT32 INT16 UINT16", a5=_MORE_ON_A5)
 _SELECTABLE = dtypes("FP32 FP16 BF16 INT16 UINT16 INT32 UINT32", a5=_MORE_ON_A5)
-
-
-class Mask(Partial):
-    """A fresh mask, which knows the origin of each bit. To any op but a selection, a byte is as bad as its worst."""
-
-    __slots__ = ("bits",)
-
-    def __init__(self, packed: Partial, bits: Data) -> None:
-        super().__init__(packed.data, packed.valid, packed.undef)
-        self.bits = bits
 
 
 def _compare(site: Site, lhs: Tile | Scalar, rhs: Tile | Scalar, cmp_type: int) -> Plan:
@@ -60,24 +51,26 @@ def _compare(site: Site, lhs: Tile | Scalar, rhs: Tile | Scalar, cmp_type: int) 
     run, origin, (*rows, columns) = plan.run, site.origin(), tiles[0].type.shape
     shape = (*rows, math.ceil(columns / 8 / ROW_BYTES) * ROW_BYTES)
 
-    def pack(*operands: Any) -> Mask:
+    def pack(*operands: Any) -> Partial:
         holds = track(run(*operands))
         data, undef = holds.corner()
         worst = np.maximum.reduceat(undef, range(0, data.shape[-1], 8), -1) if data.shape[-1] else undef
-        return Mask(track(embed(np.packbits(data, -1, "little"), worst, shape, origin)), holds.undef)
+        mask = track(embed(np.packbits(data, -1, "little"), worst, shape, origin))
+        mask.bits = holds.undef  # To any op but a selection, a byte is as undefined as its worst bit.
+        return mask
 
     if site.tensor_level:  # The compiler selects between whole tiles of ones and zeros, so all the result is valid.
         return Plan(plan.type, lambda *operands: widened(run(*operands)), plan.inputs)
     return Plan(site.tile(DataType.UINT8, shape), pack, plan.inputs)
 
 
-@op("*.cmp", dtypes("FP32 FP16 INT32 INT16 UINT16", a5=_MORE_ON_A5))
+@op("*.cmp", _COMPARABLE)
 def cmp(site: Site, lhs: Tile | Scalar, rhs: Tile | Scalar, cmp_type: int = 0) -> Plan:
     """On tiles, one bit an element, the lowest first, in rows of whole 32 bytes. On tensors, ones and zeros."""
     return _compare(site, lhs, rhs, cmp_type)
 
 
-@op("pl.cmps tile.cmps", dtypes("FP32 FP16 INT32 INT16 UINT16", a5=_MORE_ON_A5))
+@op("pl.cmps tile.cmps", _COMPARABLE)
 def cmps(site: Site, lhs: Tile, rhs: Scalar, cmp_type: int = 0) -> Plan:
     return _compare(site, lhs, rhs, cmp_type)
 
@@ -97,7 +90,7 @@ def _select(site: Site, mask: Tile, chosen: Tile, other: Tile | Scalar) -> Plan:
 
     def tracked(packed: Partial, a: Partial, b: Any) -> TileValue:
         bits, where, doubt = unpack(packed.data), corner(a.valid), packed.undef.repeat(width, -1)
-        if isinstance(packed, Mask):
+        if hasattr(packed, "bits"):
             doubt[corner(packed.bits.shape)] = packed.bits
         data = np.where(bits, a.data, b.data if isinstance(b, Partial) else a.data if isinstance(b, Poison) else b)
         undef = np.maximum(doubt[everything], np.where(bits, a.undef, getattr(b, "undef", 0)))

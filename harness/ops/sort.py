@@ -115,7 +115,7 @@ def _merge_lists(site: Site, lists: list[Tile], tmp: Tile | None, exhausted: boo
         data, undef = _rearranged(np.concatenate(datas), np.concatenate(undefs), order)
         stop = len(order)
         if exhausted and stop:  # The card stops as it takes the last pair of any list.
-            stop = np.isin(order, np.cumsum([len(each) for each in datas]) - 1).argmax() + 1
+            stop = int(np.isin(order, np.cumsum([len(each) for each in datas]) - 1).argmax()) + 1
         return _result(data[None, :stop], undef[None, :stop], shape, origin)
 
     return Plan(site.tile(dtype, shape), run, lists)

@@ -59,7 +59,9 @@ class Tracked:
 class Partial(Tracked):
     """A tile with a valid corner and the origin of each element, over its whole physical shape."""
 
-    __slots__ = ("data", "undef", "valid")
+    __slots__ = ("bits", "data", "undef", "valid")
+
+    bits: Data  # Only on the mask that a comparison has just made: the origin of each bit.
 
     def __init__(self, data: Data, valid: Extents, undef: Data) -> None:
         self.data, self.valid, self.undef = data, valid, undef
