@@ -41,6 +41,7 @@ def test_a_kernel_that_breaks_and_is_mended(project, allure_command, chromium, m
     status, first = night(sound, "--maxprocesses=1")
     assert status == 0, first
     assert "| 2 | 0 | 1 | 2 |" in first
+    assert re.search(r"kernel lines: ([1-9]\d*) of \1 run; kernel branches: \d+ of \d+ taken", first)
     timed = json.loads(Path("out/benchmarks.json").read_text())
     assert [entry["extra_info"]["clock"] for entry in timed["benchmarks"]] == ["simulator"] * 2
     stamp = properties(ET.parse("out/junit.xml").getroot()[0])
