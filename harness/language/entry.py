@@ -10,7 +10,7 @@ from typing import Any
 from harness.core.finding import CaseError
 from harness.ir.enums import FunctionType, Level
 from harness.ir.nodes import Expr, Function, Program, Return
-from harness.language import calls, february, orchestration, parameters, statements, tasks  # noqa: F401
+from harness.language import calls, february, lanes, orchestration, parameters, statements, tasks  # noqa: F401
 from harness.language.frame import Abandoned, Frame, Unit
 from harness.language.source import ProgramSource, Source
 from harness.ops.builder import Builder
@@ -26,7 +26,7 @@ def find_entry(program: ProgramSource | Source) -> Source:
         node.attr
         for source in functions
         for node in ast.walk(source.node)
-        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self"
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self" and node.attr != source.name
     }
     free = [source for name, source in program.functions.items() if name not in called]
     for kind in (FunctionType.Orchestration, FunctionType.Opaque):
@@ -68,6 +68,7 @@ class Front:
         for index, param in enumerate(entry.params):
             builder.origins[index] = builder.origins[index]._replace(loc=param.loc)
         if not builder.faults:
+            lanes.finish(builder, program)
             orchestration.fuse_assembles(builder, entry)
             builder.findings += orchestration.derive_directions(program)
             orchestration.derive_tags(program)

@@ -56,8 +56,8 @@ def lacking(owner: str, name: str) -> NoReturn:
     __tracebackhide__ = True
     if name.startswith("_") or name == "pytestmark":
         raise AttributeError(name)
-    raise _Lacking([Finding("unsupported", "error", str(Missing(f"{owner}.{name}")), *caller_place())])
+    raise Unsupported([Finding("unsupported", "error", str(Missing(f"{owner}.{name}")), *caller_place())])
 
 
-class _Lacking(CaseError, AttributeError):
+class Unsupported(CaseError, AttributeError):
     """So that `hasattr` says no."""

@@ -36,8 +36,12 @@ def _statement(frame: Frame, node: ast.stmt) -> bool:
             value = expressions.evaluate(frame, node.value)
             _assign_all(frame, getattr(node, "targets", []), value)
         case ast.AnnAssign(value=ast.expr() as given):
-            expected = expressions.annotated_type(as_annotation(expressions.evaluate(frame, node.annotation)))
+            annotation = as_annotation(expressions.evaluate(frame, node.annotation))
+            expected = expressions.annotated_type(annotation)
             value = expressions.evaluate(frame, given, expected)
+            source = getattr(value, "source", None)
+            if expected and source and source.plan.waits and annotation.view.valid_shape:  # Pipes send no valid shape.
+                value = frame.call(node, "ir.valid", value, list(annotation.view.valid_shape))
             _assign_all(frame, [node.target], _as_annotated(frame, node, value, expected) if expected else value)
         case ast.AugAssign():
             operands = expressions.evaluate(frame, node.target), expressions.evaluate(frame, node.value)

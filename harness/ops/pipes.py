@@ -1,0 +1,232 @@
+"""Pipes between the cube core and the vector lanes of a cluster: rings of slots, pushed, popped and freed in order."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from harness.core.dtypes import DataType
+from harness.ir.enums import MemorySpace
+from harness.ir.nodes import Plan
+from harness.ir.placement import split_axis
+from harness.ir.types import ScalarType, TileType
+from harness.ir.walk import roots
+from harness.ops.builder import Site
+from harness.ops.lanes import half, halved, joined
+from harness.ops.operands import Index, Shape, Tile
+from harness.ops.registry import op
+from harness.ops.values import Fault, Partial, TileValue, corner, embed, settle, track
+
+if TYPE_CHECKING:
+    from harness.sim.machine import Machine, Wait
+
+TO_VECTOR, TO_CUBE = 1, 2  # The bits of `dir_mask`.
+_AUTOMATIC_SLOTS = 2
+_ADDRESS = ScalarType(DataType.INT32)
+
+
+class Sent(NamedTuple):
+    tile: TileValue
+    site: Site
+    type: TileType
+    split: int
+
+
+@dataclass
+class Ring:
+    """One direction of one pipe, as one lane sees it."""
+
+    sent: deque[Sent] = field(default_factory=deque)
+    taken: int = 0  # Slots that are pushed and not yet freed.
+
+
+def _rings(machine: Machine, direction: int, id: int | None, on_cube: bool) -> list[Ring]:
+    """The cube deals with every lane that runs, and a lane only with its own ring."""
+    assert machine.core
+    lanes = (
+        range(machine.core.lanes_in_block) if on_cube else [machine.core.lane if machine.core.kernel.lanes > 1 else 0]
+    )
+    return [machine.shared.setdefault((Ring, machine.agent.block, direction, id or 0, lane), Ring()) for lane in lanes]
+
+
+def slots_of(dir_mask: int, slot_num: int | None) -> int:
+    return slot_num or (4 if dir_mask == TO_VECTOR | TO_CUBE else 8)
+
+
+def _check_transfer(site: Site, split: int, shape: tuple[int, ...]) -> None:
+    site.need_kernel()
+    if site.builder.lanes is not None:
+        site.fail("inside a pl.split_aiv region only pl.aiv_shard and pl.aic_gather are simulated", "unsupported")
+    if split not in range(5):
+        site.fail(f"`split` is 0 (none), 1 or 3 (up and down), or 2 or 4 (left and right), not {split}")
+    if len(shape) != 2:
+        site.fail(f"a pipe carries tiles of two axes, not {list(shape)}")
+
+
+@op("pl.reserve_buffer system.reserve_buffer")
+def reserve_buffer(site: Site, *, name: str, size: int, base: int = -1) -> Plan:
+    """Its address only names the buffer to the pipe."""
+    site.need_kernel()
+    if size <= 0:
+        site.fail(f"`size` must be positive, not {size}")
+    return Plan(_ADDRESS, lambda: max(base, 0), [])
+
+
+@op("pl.import_peer_buffer system.import_peer_buffer")
+def import_peer_buffer(site: Site, *, name: str, peer_func: str) -> Plan:
+    site.need_kernel()
+    return Plan(_ADDRESS, lambda: 0, [])
+
+
+def _initializer(side: str) -> None:
+    @op(f"pl.{side}_initialize_pipe system.{side}_initialize_pipe")
+    def rule(
+        site: Site,
+        c2v_consumer_buf: Index = 0,  # type: ignore[assignment]
+        v2c_consumer_buf: Index = 0,  # type: ignore[assignment]
+        *,
+        dir_mask: int,
+        slot_size: int,
+        slot_num: int | None = None,
+        local_slot_num: int | None = None,
+        id: int | None = None,
+    ) -> Plan:
+        site.need_kernel()
+        if dir_mask not in (1, 2, 3):
+            site.fail(f"`dir_mask` is 1 (cube to vector), 2 (vector to cube) or 3 (both), not {dir_mask}")
+        if any(each is not None and each <= 0 for each in (slot_size, slot_num, local_slot_num)):
+            site.fail("`slot_size`, `slot_num` and `local_slot_num` must be positive")
+        slots = slots_of(dir_mask, slot_num)
+        if local_slot_num is not None and site.builder.arch == "a5":
+            site.fail("only a2a3 has `local_slot_num`", "unsupported")
+        if (local_slot_num or 0) > slots:
+            site.fail(f"`local_slot_num` is {local_slot_num}, and the ring has only {slots} slots")
+
+        def run(machine: Machine) -> None:
+            machine.shared["slots", id or 0] = slots
+
+        return Plan(None, run, [], machine=True)
+
+
+_initializer("aic")
+_initializer("aiv")
+
+
+def _push(site: Site, direction: int, tile: Tile, split: int, id: int | None) -> Plan:
+    _check_transfer(site, split, tile.type.shape)
+
+    def run(machine: Machine, value: TileValue) -> Generator[Wait, None, None]:
+        rings = _rings(machine, direction, id, on_cube=direction == TO_VECTOR)
+        slots = machine.shared.get(("slots", id or 0), _AUTOMATIC_SLOTS)
+        reason = f"a free slot in pipe {id or 0}: all {slots} are pushed and not freed"
+        yield reason, lambda: all(ring.taken < slots for ring in rings)
+        for ring in rings:
+            ring.sent.append(Sent(value, site, tile.type, split))
+            ring.taken += 1
+
+    return Plan(None, run, [tile], machine=True, waits=True)
+
+
+@op("pl.tpush_to_aiv tile.tpush_to_aiv system.tpush_to_aiv")
+def tpush_to_aiv(site: Site, tile: Tile, *, split: int, lane_stride: int | None = None, id: int | None = None) -> Plan:
+    return _push(site, TO_VECTOR, tile, split, id)
+
+
+@op("pl.tpush_to_aic tile.tpush_to_aic system.tpush_to_aic")
+def tpush_to_aic(site: Site, tile: Tile, *, split: int, id: int | None = None) -> Plan:
+    return _push(site, TO_CUBE, tile, split, id)
+
+
+def _pop(
+    site: Site,
+    direction: int,
+    shape: Shape | None,
+    dtype: DataType | None,
+    split: int,
+    id: int | None,
+    stride: int | None,
+) -> Plan:
+    """A vector function that the compiler halves is written, and runs here, at full width: see `placement.halving`."""
+    annotated = site.expected if isinstance(site.expected, TileType) else None
+    shape, dtype = shape or (annotated and annotated.shape), dtype or (annotated and annotated.dtype)
+    if shape is None or dtype is None:
+        site.fail("needs `shape` and `dtype`, or a variable that is annotated `pl.Tile[shape, dtype]`")
+    _check_transfer(site, split, shape)
+    type = site.tile(dtype, shape, MemorySpace.Vec if direction == TO_VECTOR else MemorySpace.Mat)
+    axis, origin = split_axis(split), site.origin(f"{site.name} receives a tile that was only partly valid")
+
+    def receive(machine: Machine, sent: list[Sent]) -> TileValue:
+        first, lane = sent[0], machine.lane
+        on_cube, on_lane = (first.type, type) if direction == TO_VECTOR else (type, first.type)
+        fits = on_lane.shape in (on_cube.shape, halved(on_cube.shape, axis))
+        if not fits or first.type.dtype is not dtype or split_axis(first.split) != axis:
+            pushed = f"{first.site.loc} pushed {first.type} with split={first.split}"
+            raise Fault("signature", f"this pops {type} with split={split}, but {pushed}")
+        tiles = [each.tile for each in sent]
+        if direction == TO_VECTOR:
+            return (
+                tiles[0]
+                if axis is None or on_lane.shape == on_cube.shape
+                else half(tiles[0], axis, lane, origin, stride)
+            )
+        if axis is not None and on_lane.shape == on_cube.shape:
+            tiles = [half(tile, axis, lane, origin) for lane, tile in enumerate((tiles[0], tiles[-1]))]
+        whole, where = track(joined(tiles[0], tiles[-1], axis)), corner(type.shape)
+        return settle(whole.data[where], tuple(map(min, whole.valid, type.shape)), whole.undef[where])
+
+    def run(machine: Machine) -> Generator[Wait, None, TileValue]:
+        rings = _rings(machine, direction, id, on_cube=direction == TO_CUBE)
+        yield f"a tile from pipe {id or 0}, which is empty", lambda: all(ring.sent for ring in rings)
+        tile = receive(machine, [ring.sent.popleft() for ring in rings])
+        if isinstance(tile, Partial):  # The valid shape does not travel.
+            padded = track(embed(*tile.corner(), type.shape, origin))
+            return settle(padded.data, type.shape, padded.undef)
+        return tile
+
+    return Plan(type, run, [], machine=True, waits=True)
+
+
+@op("pl.tpop_from_aic tile.tpop_from_aic system.tpop_from_aic")
+def tpop_from_aic(
+    site: Site,
+    *,
+    shape: Shape | None = None,
+    dtype: DataType | None = None,
+    split: int = 0,
+    lane_stride: int | None = None,
+    id: int | None = None,
+) -> Plan:
+    return _pop(site, TO_VECTOR, shape, dtype, split, id, lane_stride)
+
+
+@op("pl.tpop_from_aiv tile.tpop_from_aiv system.tpop_from_aiv")
+def tpop_from_aiv(
+    site: Site, *, shape: Shape | None = None, dtype: DataType | None = None, split: int = 0, id: int | None = None
+) -> Plan:
+    return _pop(site, TO_CUBE, shape, dtype, split, id, None)
+
+
+def _freer(producer: str, direction: int) -> None:
+    @op(f"pl.tfree_to_{producer} system.tfree_to_{producer}")
+    def rule(site: Site, tile: Tile, *, split: int | None = None, id: int | None = None) -> Plan:
+        sources = [root.source for root in roots(tile)]
+        pops: list[Any] = [each for each in sources if each and each.op.name == f"tpop_from_{producer}"]
+        if not pops:
+            site.fail(f"takes the tile that pl.tpop_from_{producer} gave")
+        pipe = pops[0].args["id"] or 0
+        if id not in (None, pipe):
+            site.fail(f"`id` is {id}, but the tile came from pipe {pipe}")
+
+        def run(machine: Machine) -> None:
+            for ring in _rings(machine, direction, pipe, on_cube=direction == TO_CUBE):
+                if ring.taken == len(ring.sent):
+                    raise Fault("race", f"this frees a slot of pipe {pipe} again, so a push may overwrite one in use")
+                ring.taken -= 1
+
+        return Plan(None, run, [], machine=True)
+
+
+_freer("aic", TO_VECTOR)
+_freer("aiv", TO_CUBE)
