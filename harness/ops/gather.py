@@ -19,6 +19,7 @@ from harness.ops.indexing import COLUMNS, along, defined, index_dtype, matrices,
 from harness.ops.memory import fetch, static_shape
 from harness.ops.operands import Scalar, Shape, Tensor, Tile, literal
 from harness.ops.registry import dtypes, op
+from harness.ops.scratch import need_like
 from harness.ops.select import COMPARISONS
 from harness.ops.values import NUMPY, Fault, Poison, TileValue, embed, settle, track, widened
 
@@ -43,8 +44,8 @@ def gather(site: Site, src: Tile, indices: Tile, tmp: Tile) -> Plan:
     _check_indices(site, src, indices)
     packed(site, src)
     shape, origin = indices.type.shape, site.origin()
-    if site.builder.arch == "a2a3" and (tmp.type.dtype, tmp.type.shape) != (indices.type.dtype, shape):
-        site.fail(f"on a2a3 the scratch tile must be a {indices.type}, as the indices are, not a {tmp.type}")
+    if site.builder.arch == "a2a3":
+        need_like(site, tmp, indices)
 
     def run(source: TileValue, index: TileValue) -> TileValue:
         source = track(source)

@@ -89,7 +89,7 @@ def test_the_places_of_matches(op, data, arch, form, offset, seed):
     [
         ("pl.tile.gather(a, i, i)", "tile", 64, "out-of-bounds", "the index 64, at [1, 3], is outside 0 to 63"),
         ("pl.tile.gather(a, i, i)", "tile", -1, "out-of-bounds", "the index -1"),
-        ("pl.tile.gather(a, i, a)", "tile", 0, "syntax", "scratch"),
+        ("pl.tile.gather(a, i, a)", "tile", 0, "dtype", "scratch"),
         ("pl.tile.gather(a, pl.create_tile([2, 8], pl.INT32), i)", "tile", 0, "uninitialized", "as an index"),
         ("pl.tile.gather(a[:, 0:8], i, i)", "tile", 0, "unsupported", "wider tile"),
         ("pl.gatherb(a, pl.reinterpret_view(i, pl.UINT32))", "tile", 4, "alignment", "offset 4"),
