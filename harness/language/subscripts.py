@@ -19,7 +19,10 @@ def _linear(value: Any) -> dict[Any, int]:
     if isinstance(value, Const):
         return {None: value.value}
     source = value.source if isinstance(value, Var) else None
-    if source is None or source.plan.machine or source.plan.reads:
+    if source and source.op.name == "read":  # The same element, read twice on one line.
+        indices = (frozenset(_linear(each).items()) for each in source.plan.inputs[1])  # type: ignore[union-attr]
+        return {(source.loc, source.args["src"], *indices): 1}
+    if source is None or source.plan.machine:
         return {value: 1}
     name, operands = source.op.name, [each for each in source.args.values() if isinstance(each, Expr)]
     if not all(isinstance(each.type, ScalarType) and each.type.dtype.is_int() for each in (value, *operands)):
@@ -68,7 +71,7 @@ def _window(frame: Frame, node: ast.Subscript, base: Expr[Any]) -> Window:
             raise Fault("syntax", "a range in a subscript takes no step")
         else:
             start = expressions.evaluate(frame, item.lower) if item.lower else 0
-            stop = expressions.evaluate(frame, item.upper) if item.upper else frame.call(node, "pl.dim", base, axis)
+            stop = expressions.evaluate(frame, item.upper) if item.upper else frame.call(node, "ir.dim", base, axis)
             extent = _distance(frame, node, start, stop)
         window.offsets.append(start)
         window.extents.append(extent)

@@ -1,0 +1,125 @@
+"""The simulator's shortcuts against the plain way of getting the same answers."""
+
+import itertools
+
+import numpy as np
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from simkit import execute, simulate
+
+from harness.ops.values import track
+from harness.sim.graph import Graph
+from harness.sim.lower import Lowered
+from harness.sim.memory import Buffer, View
+from harness.sim.regions import region_of
+
+
+def seeded(examples):
+    return settings(max_examples=examples, derandomize=True, deadline=None, database=None)
+
+
+@st.composite
+def windows(draw, whole):
+    view = whole
+    if draw(st.booleans()):
+        view = view.reinterpreted(*draw(st.sampled_from([((24, 8), np.dtype("i4")), ((6, 64), np.dtype("i2"))])))
+    view = view.with_axes(draw(st.permutations(range(len(view.shape))))) if draw(st.booleans()) else view
+    at = [draw(st.integers(0, extent - 1)) for extent in view.shape]
+    return view.window(tuple(at), tuple(draw(st.integers(1, n - o)) for n, o in zip(view.shape, at, strict=True)))
+
+
+@seeded(150)
+@given(st.data())
+def test_regions_touch_exactly_when_they_share_a_byte(data):
+    buffer = Buffer("b", np.zeros((3, 4, 16), np.int32), None)
+    whole = View(buffer, buffer.data, 0, buffer.whole)
+    views = data.draw(st.lists(windows(whole), min_size=2, max_size=7))
+    cells = []
+    for view in views:
+        buffer.data[...] = 0
+        view.data[...] = -1
+        cells.append(buffer.data.view(np.uint8) != 0)
+    regions = [view.region or region_of(view) for view in views]
+    for (a, first), (b, second) in itertools.permutations(zip(regions, cells, strict=True), 2):
+        assert (a is b or b in a.touching) == (first & second).any()
+        assert a is b or b not in a.touching or b in a.conflicting
+
+
+@seeded(100)
+@given(st.data())
+def test_order_is_reachability(data):
+    graph, tasks, ancestors = Graph(), [], []
+    for index in range(data.draw(st.integers(2, 14))):
+        direct = data.draw(st.sets(st.integers(0, index - 1), max_size=3)) if index else set()
+        ancestors.append(direct.union(*(ancestors[each] for each in direct)))
+        tasks.append(graph.task({tasks[each] for each in direct}))
+        for earlier in data.draw(st.permutations(range(index)))[:5]:
+            assert graph.precedes(tasks[earlier], tasks[index]) == (earlier in ancestors[index])
+
+
+ACCESS = st.tuples(st.sampled_from("rwa"), st.integers(0, 7), st.integers(1, 4), st.sampled_from([0, 8, 16]))
+
+
+@seeded(60)
+@given(
+    st.lists(st.tuples(st.lists(ACCESS, min_size=1, max_size=2), st.sets(st.integers(0, 4))), min_size=2, max_size=6)
+)
+def test_a_race_is_found_exactly_when_there_is_one(tasks):
+    lines, ancestors, touched = ["with pl.manual_scope():"], [], []
+    for index, (accesses, deps) in enumerate(tasks):
+        deps = {each for each in deps if each < index}
+        ancestors.append(deps.union(*(ancestors[each] for each in deps)))
+        lines.append(f"    with AT, deps=[{', '.join(f't{each}' for each in deps)}]) as t{index}:")
+        for kind, row, rows, column in accesses:
+            tile = f"pl.tile.full([{rows}, 16], dtype=pl.FP32, value={index + 1}.0)"
+            store = f"pl.store({tile}, [{row}, {column}], y{', atomic=pl.AtomicType.Add' * (kind == 'a')})"
+            lines.append("        " + (f"v = pl.load(y, [{row}, {column}], [{rows}, 16])" if kind == "r" else store))
+            touched.append((index, kind, set(itertools.product(range(row, row + rows), range(column, column + 16)))))
+    racy = any(
+        i < j and i not in ancestors[j] and (did != does or did == "w") and first & second
+        for (i, did, first), (j, does, second) in itertools.product(touched, touched)
+    )
+    ran = simulate("y: pl.InOut[T]", "\n".join(lines))
+    assert {finding.kind for finding in ran.findings} == ({"race"} if racy else set()), ran.text
+
+
+STEPS = [
+    "a = pl.add(a, b)",
+    "b = pl.mul(pl.exp(b), x[0, 0])",
+    "a = pl.row_expand_sub(a, pl.row_max(b))",
+    "b = pl.cast(pl.cast(a, pl.BF16), pl.FP32)",
+    "b = pl.fillpad(pl.set_validshape(b, 16, 24))",
+    "a = pl.set_validshape(a, 8, 32)",
+    "b = pl.reshape(pl.transpose(pl.fillpad(b), 0, 1), [16, 32])",
+    "a = pl.add(pl.matmul(pl.neg(pl.matmul(a, b, b_trans=True)), x), 0.5)",
+    "a = pl.neg(s)",
+    "s[:] = b",
+    "s[0:8, :] = x[8:16, :]",
+    "b = pl.assemble(b, s[4:12, 8:24], [0, 8])",
+    "b = pl.mul(b, s[9, 1])",
+]
+
+
+def tracking_everything(stmt):
+    """No shortcut in the lowered code, and every tile in the form that is tracked element by element."""
+
+    def run(*inputs):
+        result = stmt.plan.run(*inputs)
+        return track(result) if isinstance(result, np.ndarray) else result
+
+    return run
+
+
+@seeded(60)
+@given(st.lists(st.sampled_from(STEPS), min_size=1, max_size=7))
+def test_the_fast_paths_give_what_the_plain_one_gives(steps):
+    lines = ["a = pl.neg(x)", "b = pl.abs(x)", *steps, "y[:] = a", "z[:] = b"]
+    body = "s = pl.create_tensor([16, 32], dtype=pl.FP32)\nwith AT):\n" + "\n".join(f"    {line}" for line in lines)
+    fast = simulate("x: T, y: pl.Out[T], z: pl.Out[T]", body)
+    assert fast.compiled, fast.text
+    fast.compiled.lowered = Lowered(fast.compiled.program, tracking_everything)
+    plain = execute(fast.compiled, fast.tensors)
+    assert plain.findings == fast.findings
+    for name in "yz":
+        torch.testing.assert_close(plain.tensors[name], fast.tensors[name], rtol=0, atol=0, equal_nan=True)

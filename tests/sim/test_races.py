@@ -1,0 +1,145 @@
+"""Each race has a sound twin, and both runtimes agree about them."""
+
+import pytest
+from simkit import simulate
+
+pytestmark = pytest.mark.parametrize("runtime", ["tensormap_and_ringbuffer", "host_build_graph"])
+SIGNATURE = "x: T, z: T, a: pl.InOut[T], y: pl.InOut[T]"
+
+
+def program(runtime, body, signature=SIGNATURE, kernels=""):
+    return simulate(signature, body, kernels=kernels, runtime=runtime)
+
+
+def test_read_after_write_is_ordered_unless_opted_out(runtime):
+    program(runtime, "a = self.copy(x, a)\ny = self.copy(a, y)").clean()
+    program(runtime, "a = self.copy(x, a)\ny = self.copy(pl.no_dep(a), y)").found("race", "'a'", "no_dep", at="copy")
+
+
+def test_write_after_read_is_never_ordered(runtime):
+    body = "y, t = pl.submit(self.copy, a, y)\na, _ = pl.submit(self.bump, a, deps=[{}])"
+    program(runtime, body.format("t")).clean()
+    program(runtime, body.format("")).found("race", "write after a read", "'copy'", "'bump'", at="bump")
+
+
+def test_order_is_transitive_and_passes_through_a_dummy(runtime):
+    body = """
+        with pl.manual_scope():
+            a, first = pl.submit(self.copy, x, a)
+            other = pl.system.task_dummy(deps=[first])
+            gate = pl.system.task_dummy(deps=[{}])
+            y, _ = pl.submit(self.copy, a, y, deps=[gate, None])
+        """
+    program(runtime, body.format("other")).clean()
+    program(runtime, body.format("")).found("race", "manual scope")
+
+
+def test_writes_of_a_manual_scope_are_not_seen_after_it(runtime):
+    body = (
+        "with pl.manual_scope():\n    a, t = pl.submit(self.copy, x, a)\ny, _ = pl.submit(self.copy, a, y, deps=[{}])"
+    )
+    program(runtime, body.format("t")).clean()
+    program(runtime, body.format("")).found("race")
+
+
+@pytest.mark.parametrize(("loop", "races"), [("range", False), ("parallel", True)])
+def test_two_outputs_are_ordered_only_in_a_sequential_loop(runtime, loop, races):
+    body = f"for i in pl.{loop}(2):\n    with AT):\n        y[:] = pl.mul(x, pl.cast(i, pl.FP32))  # here"
+    ran = program(runtime, body, "x: T, y: pl.Out[T]")
+    ran.found("race", "pl.InOut", at="here") if races else ran.clean()
+
+
+def test_two_slices_of_the_same_bytes_are_two_outputs(runtime):
+    body = "u = self.copy(x, pl.slice(y, [16, 32], [0, 0]))\nv = self.copy(z, pl.slice(y, [16, 32], [{}, 0]))"
+    signature = "x: T, z: T, y: pl.InOut[BIG]"
+    program(runtime, body.format(16), signature).clean()
+    program(runtime, body.format(15), signature).found("race", "[15:31, 0:32]")
+
+
+def test_writers_of_the_same_values_only_warn(runtime):
+    ran = program(runtime, "for b in pl.spmd(2):\n    y[:] = x")
+    ran.found("race", "same values", severity="warning")
+    assert len(ran.findings) == 1
+
+
+@pytest.mark.parametrize(("width", "races"), [(16, False), (24, True)])
+def test_blocks_race_by_the_bytes_that_they_touch(runtime, width, races):
+    body = (
+        f"for b in pl.spmd(2):\n    y[:, b * (32 - {width}) : b * (32 - {width}) + {width}] = x[:, 0:{width}]  # here"
+    )
+    ran = program(runtime, body)
+    ran.found("race", "block 1", "block 0", at="here") if races else ran.clean()
+
+
+def test_a_block_that_reads_what_another_writes(runtime):
+    body = "for b in pl.spmd(2):\n    y[b * 8 : b * 8 + 8, :] = pl.neg(y[{0} : {0} + 8, :])"
+    program(runtime, body.format("b * 8")).clean()
+    program(runtime, body.format("(8 - b * 8)")).found("race", "blocks of a launch")
+
+
+def test_atomic_adds_race_with_a_store_and_not_with_each_other(runtime):
+    body = """
+        for b in pl.spmd(3):
+            if b == {}:
+                y[:] = z
+            else:
+                y = pl.assemble(y, x, [0, 0], atomic=pl.AtomicType.Add)
+        """
+    program(runtime, body.format(9)).clean()
+    for storing in (0, 2):
+        program(runtime, body.format(storing)).found("race", "adds atomically")
+
+
+@pytest.mark.parametrize(("stride", "races"), [(16, False), (1, True), (15, True)])
+def test_scalar_writes_lose_whole_cache_lines(runtime, stride, races):
+    ran = program(runtime, f"for b in pl.spmd(2):\n    n[b * {stride}] = 7  # here", "n: pl.InOut[N]")
+    ran.found("race", "64 bytes", at="here") if races else ran.clean()
+
+
+def test_stores_share_a_cache_line_safely_but_not_with_a_scalar_write(runtime):
+    store = "y[0:1, b * 8 : b * 8 + 8] = x[0:1, 0:8]"
+    program(runtime, f"for b in pl.spmd(2):\n    {store}").clean()
+    body = f"with pl.manual_scope():\n    for b in pl.spmd(1):\n        {store}\n    with AT):\n        y[0, 9] = 1.0"
+    program(runtime, body).found("race", "64 bytes")
+
+
+def test_a_transposed_view_meets_the_rows_that_it_crosses(runtime):
+    body = """
+        columns = pl.transpose(y, 0, 1)
+        with pl.manual_scope():
+            with AT):
+                y[:, 0:8] = x[:, 0:8]
+            with AT):
+                a[0:8, 0:16] = columns[{0} : {0} + 8, :]
+        """
+    program(runtime, body.format(8)).clean()
+    program(runtime, body.format(7)).found("race")
+
+
+def test_many_writers_then_many_readers(runtime):
+    body = """
+        staged = pl.create_tensor([64, 32], dtype=pl.FP32)
+        for i in pl.parallel(64):
+            with AT):
+                staged[i : i + 1, :] = x[i : i + 1, :]
+        for i in pl.parallel(64):
+            with AT):
+                y[i : i + 1, :] = staged[63 - i : 64 - i, :]
+        """
+    ran = program(runtime, body, "x: BIG, y: pl.Out[BIG]")
+    assert (ran["y"] == ran["x"].flip(0)).all()
+
+
+def test_the_orchestrator_reads_what_a_task_wrote(runtime):
+    body = """
+        with AT):
+            n[0] = 2
+        count = n[0]  # here
+        for i in pl.range(count):
+            y = self.bump(y)
+        """
+    ran = simulate("n: pl.InOut[N], y: pl.InOut[T]", body, kernels="", given={"y": 0}, runtime=runtime)
+    if runtime == "host_build_graph":
+        ran.found("race", "before any task", at="here")
+    else:
+        assert (ran["y"] == 2).all()
