@@ -160,7 +160,7 @@ def mgather(
     def run(machine: Machine, view: View, indices: Any, workspace: View | None) -> TileValue:
         if to_mat:
             indices = indices.window((0, 0), (1, valid[0]) if by_row else valid).read(machine, site)
-        index, size = defined(indices), view.data.size if by_row and not on_a5 else flat_size(view)
+        index, size = defined(indices), flat_size(view, strided=by_row and not on_a5)
         if by_row:
             rows = _in_range(index.reshape(-1), size // shape[1], policy, f"the rows of {view.name}")
             places = row_places(rows * shape[1], valid[1])

@@ -85,8 +85,11 @@ def last_wins(places: Data) -> tuple[Data, Data]:
     return distinct, places.size - 1 - from_end
 
 
-def flat_size(view: View) -> int:
-    if not view.data.flags.c_contiguous:
+def flat_size(view: View, *, strided: bool = False) -> int:
+    """How many elements an index may name. `strided`: the instruction steps from row to row by the view's stride."""
+    if view.shape[1:] != view.data.shape[1:]:
+        raise Fault("out-of-bounds", f"the rows of {view.name}, of shape {list(view.shape)}, hang over their source")
+    if not (strided or view.data.flags.c_contiguous):
         raise Fault("unsupported", f"flat indices into {view.name}, which is not contiguous, are not simulated")
     return view.data.size
 

@@ -95,7 +95,7 @@ def scatter_mask(site: Site, dst: Tile, src: Tile, mask_pattern: MaskPattern) ->
     return _by_pattern(site, dst, src, mask_pattern, clears=True)
 
 
-@op("pl.scatter tensor.scatter", _SCATTERABLE)
+@op("pl.scatter tensor.scatter", _SCATTERABLE, in_place=True)
 def scatter_tensor(
     site: Site,
     input: Tile,
@@ -125,7 +125,7 @@ def scatter_tensor(
     return _scatter(site, input, src, index, locate, clears=False)
 
 
-@op("*.scatter_update", _SCATTERABLE)
+@op("*.scatter_update", _SCATTERABLE, in_place=True)
 def scatter_update(
     site: Site,
     input: Tile,

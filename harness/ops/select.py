@@ -64,13 +64,13 @@ def _compare(site: Site, lhs: Tile | Scalar, rhs: Tile | Scalar, cmp_type: int) 
     return Plan(site.tile(DataType.UINT8, shape), pack, plan.inputs)
 
 
-@op("*.cmp", _COMPARABLE)
+@op("*.cmp", _COMPARABLE, in_place=True)
 def cmp(site: Site, lhs: Tile | Scalar, rhs: Tile | Scalar, cmp_type: int = 0) -> Plan:
     """On tiles, one bit an element, the lowest first, in rows of whole 32 bytes. On tensors, ones and zeros."""
     return _compare(site, lhs, rhs, cmp_type)
 
 
-@op("pl.cmps tile.cmps", _COMPARABLE)
+@op("pl.cmps tile.cmps", _COMPARABLE, in_place=True)
 def cmps(site: Site, lhs: Tile, rhs: Scalar, cmp_type: int = 0) -> Plan:
     return _compare(site, lhs, rhs, cmp_type)
 
@@ -99,12 +99,12 @@ def _select(site: Site, mask: Tile, chosen: Tile, other: Tile | Scalar) -> Plan:
     return Plan(plan.type, either(lambda packed, a, b: np.where(unpack(packed), a, b), tracked), [mask, *plan.inputs])
 
 
-@op("pl.sel tile.sel", _SELECTABLE)
+@op("pl.sel tile.sel", _SELECTABLE, in_place=True)
 def sel(site: Site, mask: Tile, lhs: Tile, rhs: Tile, tmp: Tile) -> Plan:
     return _select(site, mask, lhs, rhs)
 
 
-@op("pl.sels tile.sels", _SELECTABLE)
+@op("pl.sels tile.sels", _SELECTABLE, in_place=True)
 def sels(site: Site, mask: Tile, src: Tile, tmp: Tile, scalar: Scalar) -> Plan:
     value = constant(scalar)
     if src.type.dtype.is_unsigned_int() and isinstance(value, float) and value.is_integer():

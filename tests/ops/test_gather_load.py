@@ -152,3 +152,28 @@ def test_interleaved_elements_race_only_where_they_meet(last, kinds):
     specs = [TensorSpec("i", [2, 8], DataType.INT32), TensorSpec("y", [4, 8], DataType.INT32, is_output=True)]
     got = execute(parse(TWO_BLOCKS), specs, {"i": i, "y": y})
     assert got.kinds == kinds, got.text
+
+
+COLUMNS = """
+@pl.program
+class Columns:
+    @pl.function(type=pl.FunctionType.Orchestration)
+    def main(self, pool: pl.Tensor[[8, 16], pl.FP32], y: pl.Out[pl.Tensor[[8, 8], pl.FP32]]):
+        table = pl.slice(pool, [8, 8], [0, {start}])
+        with pl.at(level=pl.Level.CORE_GROUP):
+            y = pl.store(pl.mgather(table, pl.tile.ci(7, [1, 8], descending=True)), [0, 0], y)
+        return y
+"""
+
+
+@pytest.mark.parametrize(
+    ("arch", "start", "kind"), [("a2a3", 8, None), ("a5", 8, "unsupported"), ("a2a3", 12, "out-of-bounds")]
+)
+def test_rows_of_some_columns_of_a_tensor(arch, start, kind):
+    pool = sample((8, 16), "FP32")
+    specs = [TensorSpec("pool", [8, 16], DataType.FP32), TensorSpec("y", [8, 8], DataType.FP32, is_output=True)]
+    got = execute(parse(COLUMNS.format(start=start)), specs, {"pool": pool, "y": torch.zeros(8, 8)}, arch)
+    if kind:
+        assert got.kinds == {kind}, got.text
+    else:
+        got.equals(pool[:, 8:].flip(0), output="y")
