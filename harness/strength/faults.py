@@ -164,6 +164,8 @@ def _other_argument(stmt: Apply, name: str, value: Any) -> tuple[str, Any] | Non
         return "the accumulator is overwritten", True
     if other := _other_constant(value):
         return f"{operand_name(stmt, name)} {other[0]}", other[1]
+    if name in ("descending", "upper"):
+        return f"`{name}` is negated", not value
     if name == "atomic" and value is AtomicType.Add:
         return "the atomic add becomes a plain store", AtomicType.None_
     if name == "pad_value" and value not in (None, PadValue.null):
@@ -189,13 +191,18 @@ def _arguments(stmt: Apply) -> Iterator[Change]:
             yield Change(other[0], partial(_rebuild, stmt, stmt.op, {name: other[1]}))
 
 
+def _is_users(stmt: Apply) -> bool:
+    """Not a load, a store, a check or the arithmetic on an offset that the front end writes of its own accord."""
+    if not stmt.op.spellings[0].startswith("ir.") or stmt.op.name == "transposed":
+        return True
+    node = getattr(stmt.loc, "node", None)
+    operator = isinstance(node, ast.BinOp | ast.UnaryOp | ast.BoolOp | ast.Compare | ast.AugAssign)
+    named = isinstance(node, ast.Call) and getattr(node.func, "attr", None) in ("add", "sub", "mul", "div")
+    return (operator or named) and all(isinstance(each.type, ScalarType) for each in stmt.results)
+
+
 def _of_op(stmt: Apply) -> Iterator[Change]:
-    # The front end's own loads, stores and checks are not the user's, nor is the extent that it works out for a range.
-    if stmt.op.spellings[0].startswith("ir.") and stmt.op.name != "transposed":
-        scalar = stmt.results and isinstance(stmt.results[0].type, ScalarType)
-        if not scalar or isinstance(getattr(stmt.loc, "node", None), ast.Subscript):
-            return
-    if stmt.results or stmt.plan.writes:
+    if _is_users(stmt) and (stmt.results or stmt.plan.writes):
         for kind in (_other_op, _swapped_operands, _dropped, _arguments):
             yield from kind(stmt)
 

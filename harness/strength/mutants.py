@@ -41,12 +41,17 @@ def _places(body: list[Stmt], builder: Builder) -> Iterator[_Place]:
 
 
 def _inputs(stmt: Apply) -> Sequence[Operand]:
-    """Without scratch tiles, and without a tile that gives a broadcast only its shape."""
-    return stmt.plan.inputs[1:] if stmt.op.name.endswith(("expand", "expands")) else stmt.plan.inputs
+    """Without scratch tiles, and without a filled tile that gives a broadcast only its shape."""
+    inputs = stmt.plan.inputs
+    target = getattr(inputs[0], "source", None) if stmt.op.name in ("row_expand", "col_expand", "expands") else None
+    return inputs[1:] if target and target.op.name == "full" else inputs
 
 
 def _only_computes(stmt: Stmt) -> bool:
-    return isinstance(stmt, Copy) or (isinstance(stmt, Apply) and bool(stmt.results) and not stmt.plan.writes)
+    """An op may write through an `acc` that is a window of another tile."""
+    if not isinstance(stmt, Apply):
+        return isinstance(stmt, Copy)
+    return bool(stmt.results) and not (stmt.plan.writes or stmt.plan.waits or "acc" in stmt.args)
 
 
 def _needed(stmts: list[Stmt]) -> set[Expr[Any]]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from harness.strength.coverage import Coverage, Rename, Row, Share
 from harness.strength.tracer import Point
 
+OUR_FAULT = "pto-harness itself failed; please report this"
 Findings = tuple[list[Row], list[Row]]  # Mutants with their fates, and the statements that mutants were sought in.
 
 
@@ -66,13 +67,15 @@ class Score:
             yield title
         for mutant in mutants:
             reason = self._fates[mutant][1].partition("\n")[0]
-            yield f"  {show(mutant.file)}:{mutant.line}: {mutant.code}: {mutant.change}" + f" ({reason})" * bool(reason)
+            change = mutant.change + f" #{mutant.nth + 1}" * bool(mutant.nth) + f" ({reason})" * bool(reason)
+            yield f"  {show(mutant.file)}:{mutant.line}: {mutant.code}: {change}"
 
     def summary(self, coverage: Coverage, show: Rename, *, verbose: bool) -> Iterator[str]:
         killed, invalid, share = self._with(Fate.KILLED), self._with(Fate.INVALID), self.share()
         if verbose:
             yield from self._list("Mutants killed:", killed, show)
-            yield from self._list("Mutants that did not compile:", invalid, show)
+        shown = [mutant for mutant in invalid if verbose or self._fates[mutant][1].startswith(OUR_FAULT)]
+        yield from self._list("Mutants that did not compile:", shown, show)
         yield from self._list("Mutants that survived:", self._with(Fate.SURVIVED, Fate.UNREACHED), show)
         if unsearched := coverage.lines.keys() - self._searched:
             yield "Lines without mutants, as no case that passed compiled them:"

@@ -16,7 +16,7 @@ from harness.engines.embedded import EmbeddedEngine, Simulation
 from harness.ops.values import Fault
 from harness.strength.coverage import Rename, Row
 from harness.strength.mutants import Edit, applied, mutants, negations
-from harness.strength.score import Fate, Findings, Score
+from harness.strength.score import OUR_FAULT, Fate, Findings, Score
 from harness.strength.tracer import Point, Tracer
 from harness.verdict import judge
 
@@ -93,7 +93,7 @@ class _Trial:
         except CaseError as error:
             return Fate.INVALID, error.findings[0].message
         except Exception as error:  # The case did not notice it, so it is no kill, and the test must not suffer.
-            return Fate.INVALID, f"pto-harness itself failed; please report this: {error!r}"
+            return Fate.INVALID, f"{OUR_FAULT}: {error!r}"
         if not failures:
             return Fate.SURVIVED, ""
         first = failures[0]
