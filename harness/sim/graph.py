@@ -97,6 +97,8 @@ class Graph:
         for view in inouts:
             if not view.buffer.manual_dep:
                 region = view.region or region_of(view)
+                if not region.recorded:
+                    region.enter_records()
                 for other in region.conflicting:
                     if other.producers and covers(region, other):
                         records -= sum(producer.weight for producer in other.producers)
@@ -109,6 +111,8 @@ class Graph:
         for view in outputs:
             if not view.buffer.manual_dep:
                 region = view.region or region_of(view)
+                if not region.recorded:
+                    region.enter_records()
                 producers: Any = region.producers or []
                 producers.append(task)
                 region.producers = producers

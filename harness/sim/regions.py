@@ -33,21 +33,41 @@ class Footprint(NamedTuple):
 
 
 class Region:
-    __slots__ = ("adders", "box", "conflicting", "footprint", "line", "producers", "readers", "touching", "writer")
+    __slots__ = (
+        "adders",
+        "box",
+        "conflicting",
+        "footprint",
+        "line",
+        "near",
+        "producers",
+        "readers",
+        "recorded",
+        "touching",
+        "writer",
+    )
 
     footprint: Footprint
     box: tuple[tuple[int, int], ...] | None  # Its extent on each axis of the buffer, if it is a box of them.
 
     def __init__(self) -> None:
-        # What the runtime knows: the tasks on record as its writers, and the regions that it takes to overlap this one.
+        # What the runtime knows: the tasks on record as its writers, the regions that it takes to overlap this one, and
+        # those of them that have ever had a record.
         self.producers: Sequence[Task] = ()
+        self.near: Sequence[Region] = ()
         self.conflicting: Sequence[Region] = ()
+        self.recorded = False
         # What happened: the regions that share a byte with this one, and the accesses that later ones must follow.
         self.touching: Sequence[Region] = ()
         self.writer: tuple[Agent, Site, int] | None = None
         self.readers: dict[Agent, Site] | None = None
         self.adders: dict[Agent, Site] | None = None
         self.line: tuple[Agent, Site] | None = None  # The last core to write this cache line back.
+
+    def enter_records(self) -> None:
+        self.recorded = True
+        for other in self.near:
+            other.conflicting.append(self)  # type: ignore[attr-defined]
 
 
 def region_of(view: View) -> Region:
@@ -77,8 +97,8 @@ class Regions:
         self._known[footprint] = region
         region.footprint, region.box = footprint, self._box(footprint)
         touching: list[Region] = []
-        conflicting: list[Region] = []
-        region.touching, region.conflicting = touching, conflicting
+        near: list[Region] = []
+        region.touching, region.near, region.conflicting = touching, near, []
         if 0 in footprint.shape:
             return region
         top, bottom, left, right = self._rectangle(region)
@@ -88,8 +108,9 @@ class Regions:
                 touching.append(other)
                 other.touching.append(region)  # type: ignore[attr-defined]
             if touches or _assumed_to_overlap(footprint, other.footprint):
-                conflicting.append(other)
-                other.conflicting.append(region)  # type: ignore[attr-defined]
+                near.append(other)
+                other.near.append(region)  # type: ignore[attr-defined]
+        region.conflicting = [other for other in near if other.recorded]
         down, across = (bottom - top).bit_length(), (right - left).bit_length()
         self._grids.setdefault((down, across), {}).setdefault((top >> down, left >> across), []).append(region)
         return region

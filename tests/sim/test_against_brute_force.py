@@ -43,7 +43,7 @@ def test_regions_touch_exactly_when_they_share_a_byte(data):
     regions = [view.region or region_of(view) for view in views]
     for (a, first), (b, second) in itertools.permutations(zip(regions, cells, strict=True), 2):
         assert (a is b or b in a.touching) == (first & second).any()
-        assert a is b or b not in a.touching or b in a.conflicting
+        assert a is b or b not in a.touching or b in a.near
 
 
 @seeded(100)

@@ -1,0 +1,101 @@
+"""How the simulator's time and memory grow with ten times the tasks, on graphs that are hard for race detection.
+
+python -m benchmarks.scaling [--tasks N]
+"""
+
+import argparse
+import time
+import tracemalloc
+
+import torch
+
+from harness import RunConfig, TensorSpec, standin
+from harness.core.config import resolve_config
+from harness.engines.embedded import EmbeddedEngine
+
+standin.install()
+
+import pypto.language as pl  # noqa: E402
+
+from kernels.paged_attention import paged_attention  # noqa: E402
+
+
+@pl.jit
+def chain(x: pl.Tensor, y: pl.InOut[pl.Tensor]):
+    """Each task follows the last, and reads what the first one wrote and what was written half way back."""
+    with pl.manual_scope():
+        with pl.at(level=pl.Level.CORE_GROUP) as last:
+            y[0:1, :] = x[0:1, :]
+        for i in pl.range(1, x.shape[0]):
+            with pl.at(level=pl.Level.CORE_GROUP, deps=[last]) as last:
+                y[i : i + 1, :] = pl.maximum(y[0:1, :], y[i // 2 : i // 2 + 1, :])
+
+
+@pl.jit
+def all_to_all(x: pl.Tensor, y: pl.Out[pl.Tensor]):
+    """Every reader waits for every writer."""
+    staged = pl.create_tensor(x.shape, dtype=pl.FP32)
+    for i in pl.parallel(x.shape[0]):
+        with pl.at(level=pl.Level.CORE_GROUP):
+            staged[i : i + 1, :] = x[i : i + 1, :]
+    for i in pl.parallel(x.shape[0]):
+        with pl.at(level=pl.Level.CORE_GROUP):
+            y[i : i + 1, :] = staged[x.shape[0] - 1 - i : x.shape[0] - i, :]
+
+
+@pl.jit
+def columns(x: pl.Tensor, y: pl.Out[pl.Tensor]):
+    """Views whose flat ranges all overlap, and whose bytes do not."""
+    wide = pl.reshape(x, [4, x.shape[0] * 8])
+    staged = pl.create_tensor([4, x.shape[0] * 8], dtype=pl.FP32)
+    for i in pl.parallel(x.shape[0]):
+        strip = staged[:, i * 8 : i * 8 + 8]
+        with pl.at(level=pl.Level.CORE_GROUP):
+            strip[:] = wide[:, i * 8 : i * 8 + 8]
+
+
+def attention(tasks):
+    batch = max(1, tasks // 257)
+    program = paged_attention(heads=16, head_dim=16, block_size=16, batch=batch, max_blocks=64, pages=64, dtype=pl.FP32)
+    cache, table = torch.randn(64 * 16, 16), torch.arange(batch * 64, dtype=torch.int32) % 64
+    lengths = torch.full([batch], 64 * 16, dtype=torch.int32)
+    return program, [torch.randn(batch * 16, 16), cache, cache, table, lengths, torch.zeros(batch * 16, 16)]
+
+
+def rows(program):
+    return lambda tasks: (program, [torch.randn(tasks, 32), torch.zeros(tasks, 32)])
+
+
+def cost(program, tensors):
+    """The least time of three runs, and the peak of the memory that a fourth allocates."""
+    named = {f"t{position}": tensor for position, tensor in enumerate(tensors)}
+    specs = [TensorSpec(name, list(tensor.shape), tensor.dtype) for name, tensor in named.items()]
+    config = resolve_config(RunConfig(ring_task_window=1 << 20, ring_dep_pool=(1 << 31) - 1))
+    compiled, times = EmbeddedEngine().compile(program, specs, [], config), []
+    for _ in range(3):
+        start = time.process_time()
+        findings = compiled.execute(named).findings
+        times.append(time.process_time() - start)
+        if findings:
+            raise SystemExit(str(findings[0]))
+    tracemalloc.start()
+    compiled.execute(named)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return min(times), peak
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", type=int, default=6425)
+    tasks = parser.parse_args().tasks
+    graphs = {"paged attention": attention, **{each.name: rows(each) for each in (chain, all_to_all, columns)}}
+    for name, make in graphs.items():
+        (small, little), (large, much) = cost(*make(tasks)), cost(*make(10 * tasks))
+        print(
+            f"{name}: time x{large / small:.1f} ({large:.2f} s), memory x{much / little:.1f} ({much / 2**20:.0f} MiB)"
+        )
+
+
+if __name__ == "__main__":
+    main()
