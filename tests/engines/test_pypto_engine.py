@@ -19,7 +19,7 @@ needs_toolchain = pytest.mark.skipif(not real_toolchain_present(), reason="the r
 
 
 def run_pytest(folder, *arguments, **variables):
-    """What each test said if it failed, by name."""
+    """What each test said if it failed, by class and name."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTEST_", "PTO2_"))}
     report = folder / "junit.xml"
     command = [sys.executable, "-m", "pytest", "--engine=pypto", "--replay-cap=0", f"--junitxml={report}", *arguments]
@@ -27,7 +27,9 @@ def run_pytest(folder, *arguments, **variables):
     done = subprocess.run(command, cwd=ROOT, env=environment | variables, capture_output=True, text=True)
     assert report.exists(), done.stdout + done.stderr
     return {
-        case.get("name"): "".join(fault.text for fault in case if fault.tag in ("failure", "error"))
+        (case.get("classname"), case.get("name")): "".join(
+            fault.text for fault in case if fault.tag in ("failure", "error")
+        )
         for case in ElementTree.parse(report).iter("testcase")
     }
 
@@ -35,15 +37,15 @@ def run_pytest(folder, *arguments, **variables):
 def test_scenarios_on_the_fake(tmp_path):
     faults = run_pytest(tmp_path, str(SCENARIOS), "--noconftest", PYTHONPATH=str(FAKE))
     written = [node.name for node in ast.parse(SCENARIOS.read_text()).body if isinstance(node, ast.FunctionDef)]
-    assert list(faults) == [name for name in written if name.startswith("test_")], faults
-    assert not any(faults.values()), "\n".join(faults.values())
+    assert [name for _, name in faults] == [name for name in written if name.startswith("test_")], faults
+    assert not any(faults.values()), "\n".join(filter(None, faults.values()))
 
 
 @needs_toolchain
 def test_the_real_compiler_accepts_every_kernel(tmp_path):
     options = "--ignore=st/native", "--codegen-only", "--manual=include", "--platform=a2a3,a5"
     faults = run_pytest(tmp_path, "st", *options)
-    assert len(faults) > 200 and not any(faults.values()), "\n".join(faults.values())
+    assert len(faults) > 200 and not any(faults.values()), "\n".join(filter(None, faults.values()))
 
 
 @needs_toolchain
