@@ -39,7 +39,9 @@ def check(placed: Placed) -> Iterator[Finding]:
             down, across = across, down
         if rows == 1 and space != "Vec":
             down = 1
-        if (rows % down or columns % across) and not _has_own_layout(tile) and (rows, columns) not in reported:
+        if (rows % down or columns % across) and not (
+            (rows, columns) in reported or _has_own_layout(tile) or placed.reloaded(tile)
+        ):
             assert tile.source
             reported.add((rows, columns))
             axis, extent, unit = ("columns", columns, across) if columns % across else ("rows", rows, down)

@@ -12,7 +12,7 @@ from harness.ir.enums import FunctionType, MemorySpace
 from harness.ir.nodes import Apply, Const, Copy, For, Lanes, Loc, Stmt, Var
 from harness.ir.placement import halving
 from harness.ir.types import TileType
-from harness.ir.walk import roots, walk
+from harness.ir.walk import roots, uses, walk
 
 Vec, Mat, Acc = MemorySpace.Vec, MemorySpace.Mat, MemorySpace.Acc
 
@@ -49,6 +49,7 @@ class Buffers:
         )  # Loaded as that loop's body, or the kernel, starts.
         self.fixed: list[Buffer] = []  # Set aside for the whole kernel.
         self._crossings = self._find_crossings()
+        self.mixed = bool(self._crossings)
         self._halved = self._find_halved()
         self._whole_tensors: dict[object, Buffer] = {}
         for stmt in placed.stmts:
@@ -87,7 +88,7 @@ class Buffers:
 
     def _find_halved(self) -> set[Stmt]:
         """The statements whose vector tiles are shared out between two lanes."""
-        if (self._crossings or self.placed.kernel.kind is FunctionType.AIV) and halving(self.placed.kernel) is not None:
+        if (self.mixed or self.placed.kernel.kind is FunctionType.AIV) and halving(self.placed.kernel) is not None:
             return set(self.placed.stmts)
         regions = [stmt for stmt in self.placed.stmts if isinstance(stmt, Lanes) and stmt.halved]
         return {stmt for region in regions for stmt in walk(region.body)}
@@ -100,9 +101,9 @@ class Buffers:
     def _add_tile(self, stmt: Stmt, tile: Var) -> None:
         type, space = tile.type, self.placed.space(tile)
         size = type.nbytes if space is Vec else _page(type)
+        if (space is Acc and self._is_cut_up(tile)) or (space is Mat and self.placed.reloaded(tile)):
+            return
         if space is Acc:
-            if self._is_cut_up(tile):
-                return
             rows = type.shape[-2] if len(type.shape) > 1 else 1
             size = size // rows * _round_up(rows, ACC_ROWS.get((self.placed.arch, type.dtype), 16))
         self.of[tile] = self._buffer(stmt, space, size, f"{tile.name!r}, a {type}" if tile.name else f"a {type}")
@@ -164,8 +165,9 @@ class Buffers:
         if all(isinstance(bound, Const) for bound in loop.bounds) and loop.bounds[2].value:  # type: ignore[attr-defined]
             stages = min(stages, len(range(*(bound.value for bound in loop.bounds))))  # type: ignore[attr-defined]
         written = {root for stmt in inside for tensor in stmt.plan.writes for root in roots(tensor)}
+        used = {tile for stmt in walk(loop.body) for tile in uses(stmt)}
         for stmt in loop.body:
-            if not (isinstance(stmt, Apply) and is_load(stmt)) or stages < 2:
+            if not (isinstance(stmt, Apply) and is_load(stmt) and stmt.results[0] in used) or stages < 2:
                 continue
             first = self.of.get(stmt.results[0])
             if first and first not in self._whole_tensors.values() and written.isdisjoint(roots(stmt.plan.reads[0])):

@@ -12,11 +12,6 @@ from harness.ir.enums import MemorySpace
 from harness.ir.nodes import Apply, Copy, For, If, Loc, Stmt, While
 from harness.ir.walk import bodies
 
-# What the compiler lets a kernel use, in KiB. It withholds the top 8 of Vec.
-KIB = {
-    "a2a3": {"Vec": 184, "Mat": 512, "Left": 64, "Right": 64, "Acc": 128, "Bias": 1},
-    "a5": {"Vec": 240, "Mat": 512, "Left": 64, "Right": 64, "Acc": 256, "Bias": 4, "LeftScale": 4, "RightScale": 4},
-}
 _SHOWN = 12
 
 Live = frozenset[Buffer]
@@ -33,7 +28,7 @@ class _Liveness:
         self.moments.reverse()
 
     def _of(self, values: Iterable[object]) -> Live:
-        held = (self._buffers.of.get(owner(value)) for value in values if is_tile(value))  # type: ignore[arg-type]
+        held = (self._buffers.of.get(owner(value)) for value in values if is_tile(value))
         return frozenset(buffer for buffer in held if buffer)
 
     def _block(self, body: list[Stmt], live: Live, held: Live | None, early: Live) -> Live:
@@ -45,6 +40,8 @@ class _Liveness:
                     used, made, kept = self._of(stmt.values), self._of(stmt.targets), frozenset[Buffer]()
                 else:
                     used, made = self._of(operands(stmt)), self._of(stmt.results)
+                    if self._buffers.mixed and made and not made & live and not stmt.plan.alias:
+                        continue  # In a kernel for both kinds of core, the compiler drops what is unused.
                     largest = max((buffer.size for buffer in made), default=0)
                     kept = frozenset(each for each in used if not stmt.op.in_place or each.size < largest)
                 if held is not None and (used or made):
@@ -96,7 +93,7 @@ def check(placed: Placed) -> Iterator[Finding]:
     buffers, totals = Buffers(placed), Counter[MemorySpace]()
     for buffer in buffers.all():
         totals[buffer.space] += buffer.size
-    limits = {space: KIB[placed.arch].get(space.name, 0) << 10 for space in totals}
+    limits = {space: placed.capacity(space) for space in totals}
     crowded = [space for space in totals if totals[space] > limits[space]]
     everything = [*_Liveness(buffers).moments, (placed.kernel.loc, frozenset(buffers.fixed))] if crowded else []
     for space in crowded:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from harness.checks.capacity import KIB
 from harness.checks.tiles import Placed, is_product, is_tile, operands
 from harness.core.finding import Finding
 from harness.ir.enums import FunctionType, MemorySpace
@@ -26,7 +25,7 @@ READS = {"lhs": "Left", "rhs": "Right", "acc": "Acc", "bias": "Bias"}
 def _read_from(placed: Placed, tile: Var, target: str) -> str:
     """An accumulator that is too large for Acc is made piece by piece, and reaches the next product through Mat."""
     space = placed.space(tile).name
-    return "Mat" if space == "Acc" != target and tile.type.nbytes > KIB[placed.arch]["Acc"] << 10 else space
+    return "Mat" if space == "Acc" != target and tile.type.nbytes > placed.capacity(MemorySpace.Acc) else space
 
 
 def _journeys(placed: Placed, stmt: Apply) -> Iterator[tuple[str, str]]:
@@ -37,12 +36,12 @@ def _journeys(placed: Placed, stmt: Apply) -> Iterator[tuple[str, str]]:
                 yield from ((space, target) for space in spaces if space != target)
         return
     made = next((placed.space(tile).name for tile in stmt.results if is_tile(tile)), None)
-    target = made or (GLOBAL if stmt.plan.writes else None)
+    to = made or (GLOBAL if stmt.plan.writes else None)
     if made and stmt.plan.reads and not stmt.plan.alias:
         yield GLOBAL, made
-    elif target:
+    elif to:
         spaces = (placed.space(tile).name for tile in operands(stmt) if tile is not stmt.plan.alias)
-        yield from ((space, target) for space in spaces if space != target or stmt.op.name == "move")
+        yield from ((space, to) for space in spaces if space != to or stmt.op.name == "move")
 
 
 def check(placed: Placed) -> Iterator[Finding]:

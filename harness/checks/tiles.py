@@ -12,6 +12,12 @@ from harness.ir.walk import walk
 
 Vec, Mat, Acc = MemorySpace.Vec, MemorySpace.Mat, MemorySpace.Acc
 
+# What the compiler lets a kernel use, in KiB. It withholds the top 8 of Vec.
+KIB = {
+    "a2a3": {"Vec": 184, "Mat": 512, "Left": 64, "Right": 64, "Acc": 128, "Bias": 1},
+    "a5": {"Vec": 240, "Mat": 512, "Left": 64, "Right": 64, "Acc": 256, "Bias": 4, "LeftScale": 4, "RightScale": 4},
+}
+
 
 def is_tile(value: object) -> TypeGuard[Var]:
     return isinstance(value, Var) and isinstance(value.type, TileType)
@@ -42,7 +48,7 @@ def is_load(stmt: Stmt | None) -> bool:
 def owner(tile: Var) -> Var:
     """The tile whose buffer this one is a view of, or updates in place; else itself."""
     while tile.source and is_tile(alias := tile.source.plan.alias):
-        tile = alias  # type: ignore[assignment]
+        tile = alias
     return tile
 
 
@@ -66,11 +72,14 @@ class Placed:
         tile = owner(tile)
         return self._spaces.get(tile) or tile.type.space
 
+    def capacity(self, space: MemorySpace) -> int:
+        return KIB[self.arch].get(space.name, 0) << 10
+
     def sources(self, tile: Var) -> list[Var]:
         """The buffers that a value may have come from: its own first, then those that are merged into that."""
         found = [owner(tile)]
         for each in found:
-            merged = dict.fromkeys(owner(value) for value in each.merges if is_tile(value))  # type: ignore[arg-type]
+            merged = dict.fromkeys(owner(value) for value in each.merges if is_tile(value))
             found += [value for value in merged if value not in found]
         return found
 
@@ -92,6 +101,16 @@ class Placed:
     def tiled(self, product: Apply) -> bool:
         """Whether the compiler cuts the product into pieces that fit the cube unit's own buffers."""
         return self.space(product.args["rhs"]) is Mat and self.space(product.args["lhs"]) in (Mat, Vec)
+
+    def reloaded(self, tile: Var) -> bool:
+        """Whether it is loaded for a loop over the depth whose accumulator is too large for Acc.
+
+        The compiler runs that loop once for each piece of the accumulator, and loads padded pieces of the tile instead.
+        """
+        users = list(self.consumers(tile)) if self.products and is_load(tile.source) else []
+        return any("acc" in stmt.args for stmt in users) and all(
+            is_product(stmt) and self.tiled(stmt) and stmt.results[0].type.nbytes > self.capacity(Acc) for stmt in users
+        )
 
     def _follow_products(self) -> None:
         for stmt in self.stmts:

@@ -20,6 +20,8 @@ from harness.ops.values import NUMPY, Data
 
 Convert = Callable[[Data], Data]
 
+_finfo: Any = ml_dtypes.finfo
+
 
 def _away(x: Data) -> Data:
     whole = np.trunc(x)
@@ -86,16 +88,16 @@ def chain(arch: str, source: DataType, target: DataType) -> list[DataType] | Non
 def _is_exact(source: DataType, target: DataType) -> bool:
     if not target.is_float():
         return not source.is_float() and bool(np.can_cast(NUMPY[source], NUMPY[target]))
-    wide = ml_dtypes.finfo(NUMPY[target])
+    wide = _finfo(NUMPY[target])
     if not source.is_float():
         return bool(source.get_bit() <= wide.nmant + 1)
-    narrow = ml_dtypes.finfo(NUMPY[source])
+    narrow = _finfo(NUMPY[source])
     return bool(narrow.nmant <= wide.nmant and narrow.maxexp <= wide.maxexp)
 
 
 def _to_float(source: DataType, target: DataType, mode: str) -> Convert:
     dtype = NUMPY[target]
-    info = ml_dtypes.finfo(dtype)
+    info = _finfo(dtype)
     largest = float(info.max)
     exact = np.longdouble if source.get_bit() == 64 else np.float64
     # Past the largest finite value, a mode that rounds towards zero on that side stops there.
@@ -124,13 +126,14 @@ def _to_integer(source: DataType, target: DataType, mode: str) -> Convert:
         if source is DataType.INT64 or (source, target) == (DataType.INT32, DataType.INT16):
             return lambda data: data.astype(dtype)
         return lambda data: np.clip(data.astype(np.int64), np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
-    wide = np.dtype(np.int64 if target.get_bit() == 64 else np.int32)
+    wide: Any = np.dtype(np.int64 if target.get_bit() == 64 else np.int32)
     info = np.iinfo(wide)
 
     def convert(data: Data) -> Data:
         whole = np.nan_to_num(MODES[mode](data.astype(np.float64)))
         inside = np.clip(whole, info.min, info.max).astype(wide)
-        return np.where(whole >= info.max, wide.type(info.max), inside).astype(dtype)
+        saturated: Data = np.where(whole >= info.max, wide.type(info.max), inside)
+        return saturated.astype(dtype)
 
     return convert
 

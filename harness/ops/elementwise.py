@@ -58,7 +58,7 @@ def elementwise(
         where = corner(values[first].valid)
         zero = values[first].data.dtype.type(0)
         data = compute(*(v.data if isinstance(v, Partial) else zero if isinstance(v, Poison) else v for v in values))
-        undef = reduce(np.maximum, (getattr(value, "undef", 0) for value in values))
+        undef: Any = reduce(np.maximum, (getattr(value, "undef", 0) for value in values))
         return embed(data[where], undef[where], shape, origin)
 
     result = dtype or given

@@ -13,14 +13,15 @@ from harness.ir.nodes import Expr, Plan
 from harness.ops.builder import Site
 from harness.ops.operands import Scalar, Tile, literal
 from harness.ops.registry import dtypes, op
-from harness.ops.values import Data, Extents, Fault, Partial, TileValue, box, corner, either, embed, track
+from harness.ops.values import Data, Extents, Fault, Partial, TileValue, box, either, embed, track
 
 CUBE = dtypes("FP16 BF16 FP32 INT8", a5="FP8E4M3FN FP8E5M2")
 
 
 def _multiply(a: Data, b: Data) -> Data:
     if a.dtype.kind == "i":  # Exact, and far quicker than NumPy's integer product.
-        return np.matmul(a.astype(np.float64), b.astype(np.float64)).astype(np.int64).astype(np.int32)
+        exact: Data = np.matmul(a.astype(np.float64), b.astype(np.float64))
+        return exact.astype(np.int64).astype(np.int32)
     product: Data = a.astype(np.float32, copy=False) @ b.astype(np.float32, copy=False)
     return product
 
@@ -68,7 +69,7 @@ def product(
         )
         if extra is None or fresh:
             return embed(data.reshape(*shape[:-2], rows, columns), undef, shape, origin)
-        where = (..., *corner((rows, columns)))
+        where = (..., slice(rows), slice(columns))
         data, undef = data + extra.data[where], np.maximum(undef, extra.undef[where])
         if bias:
             return embed(data, undef, shape, origin)
@@ -84,7 +85,7 @@ def product(
 def _oriented(site: Site, tile: Tile, transpose: bool) -> Tile:
     if transpose and not site.tensor_level:
         site.fail("`a_trans` and `b_trans` are for tensors; use pl.tile.transpose_view on a tile")
-    return site.call("ir.transposed", tile) if transpose else tile  # type: ignore[no-any-return]
+    return site.call("ir.transposed", tile) if transpose else tile
 
 
 @op("*.matmul", CUBE)

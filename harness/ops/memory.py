@@ -140,7 +140,7 @@ def fetch(
     start = (0,) * len(shape)
 
     def run(machine: Machine, view: View, at: Extents, wanted: Extents | None) -> TileValue:
-        if at == start and view.shape == shape and wanted is view.valid is view.excess is None:
+        if at == start and view.shape == shape and wanted is view.valid is None and view.excess is None:
             return view.read(machine, site)
         valid = shape if wanted is None or wanted == shape else check_valid(wanted, shape)
         if clamp or view.valid is not None:
@@ -223,7 +223,8 @@ def store(
             at == start
             and type(value) is np.ndarray
             and view.shape == value.shape
-            and view.valid is view.excess is None
+            and view.valid is None
+            and view.excess is None
         ):
             view.write(machine, site, value, None, stamp)
             return

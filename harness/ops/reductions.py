@@ -25,7 +25,7 @@ def _by(ufunc: np.ufunc) -> Reduce:
     def reduce(data: Data, axis: int) -> Data:
         if data.itemsize < 4 and data.dtype.kind not in "iu":
             return reduce(data.astype(np.float32), axis).astype(data.dtype)
-        reduced: Data = ufunc.reduce(data, axis, data.dtype, None, True)
+        reduced: Data = ufunc.reduce(data, axis, data.dtype, keepdims=True)
         return reduced
 
     return reduce

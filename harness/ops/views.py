@@ -341,7 +341,7 @@ def fills(site: Site, value: Tensor | Tile, window: Indices) -> Plan:
     """Checks that the valid region of what is assigned to a subscript is as large as the subscript says."""
 
     def run(source: Any, extents: Extents) -> None:
-        valid = getattr(source, "valid", None) or getattr(source, "shape", None)
+        valid = getattr(source, "valid", None) or source.shape
         if [n for n in valid if n != 1] != [n for n in extents if n != 1]:
             raise Fault("syntax", f"a value of shape {list(valid)} is assigned to a window of shape {list(extents)}")
 
