@@ -49,7 +49,14 @@ def _defining_locals(function: Any) -> dict[str, Any]:
     return dict(frame.f_locals) if frame else {}
 
 
-class Source:
+class _Printable:
+    def as_python(self: Any, prefix: str = "pl", concise: bool = False, format: bool = True) -> str:
+        from harness.language.text import as_python
+
+        return as_python(self, prefix)
+
+
+class Source(_Printable):
     """One decorated function. A jit function sees outer names as they are when it is compiled."""
 
     jit = False
@@ -92,7 +99,7 @@ class Source:
 
 
 @dataclass(eq=False, repr=False)
-class ProgramSource:
+class ProgramSource(_Printable):
     name: str
     loc: Loc
     functions: dict[str, Source] = field(default_factory=dict)

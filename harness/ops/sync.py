@@ -37,12 +37,9 @@ for _name in ("bar_v", "bar_m", "bar_all", "fence"):
     op(f"system.{_name}")(_no_effect)
 
 
-def _inside_a_core(site: Site, *, set_pipe: PipeType, wait_pipe: PipeType, event_id: int) -> Plan:
-    return _no_effect(site)
-
-
-op("system.sync_src")(_inside_a_core)
-op("system.sync_dst")(_inside_a_core)
+@op("system.sync_src system.sync_dst")
+def sync_src(site: Site, *, set_pipe: PipeType, wait_pipe: PipeType, event_id: int) -> Plan:
+    site.fail("the real compiler generates no code for this, and orders one core's pipes itself", "unsupported")
 
 
 @op("system.cacheinvalid")

@@ -186,7 +186,7 @@ def test_the_rules_of_regions(sound, wrong, line, words):
 
 
 def test_a_split_hint_cannot_cut_a_reduction():
-    body = "product = pl.matmul(a, b)\nout[:, :] = pl.row_expand_add(product, pl.row_sum(product))"
+    body = "product = pl.mul(pl.matmul(a, b), 1.0)\nout[:, :] = pl.row_expand_add(product, pl.row_sum(product))"
     head = "with pl.at(level=pl.Level.CORE_GROUP, optimizations=[pl.split(pl.SplitMode.{})]):"
     gives(kernel(body, head.format("UP_DOWN")), A @ B + (A @ B).sum(1, keepdim=True))
     finds(kernel(body, head.format("LEFT_RIGHT")), "syntax", "row_sum", "axis that is split")
@@ -424,13 +424,11 @@ def test_a_mixed_block_counts_three_cores():
     gives(kernel(body.format("pl.system.syncall()"), whole_card), A @ B + A)
 
 
-@covers("system.bar_v", "system.bar_m", "system.bar_all", "system.sync_src", "system.sync_dst")
+@covers("system.bar_v", "system.bar_m", "system.bar_all", "system.sync_src")
 def test_what_orders_one_core_changes_no_result():
     pipes = "set_pipe=pl.PipeType.MTE2, wait_pipe=pl.PipeType.V, event_id=0"
-    body = f"""
+    body = """
         x = pl.load(a, [0, 0], [32, 32])
-        pl.system.sync_src({pipes})
-        pl.system.sync_dst({pipes})
         pl.system.bar_v()
         pl.system.bar_m()
         pl.system.bar_all()
@@ -439,9 +437,10 @@ def test_what_orders_one_core_changes_no_result():
         """
     gives(kernel(body), A)
     finds(kernel(body.replace("[1, 1], [0, 0]", "[1, 1]")), "syntax", "cacheinvalid")
+    finds(kernel(body.replace("bar_m()", f"sync_dst({pipes})")), "unsupported", "sync_dst")
 
 
 @covers("system.task_invalid")
 def test_the_empty_task_orders_nothing():
-    head = "with pl.at(level=pl.Level.CORE_GROUP, deps=[pl.system.task_invalid()]):"
+    head = "nothing = pl.system.task_invalid()\nwith pl.at(level=pl.Level.CORE_GROUP, deps=[nothing]):"
     gives(kernel("out[:, :] = pl.add(a, b)", head), A + B)
