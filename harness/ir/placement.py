@@ -7,6 +7,9 @@ from harness.ir.nodes import Apply, Copy, Function, Lanes, Stmt, Var
 from harness.ir.types import TileType
 from harness.ir.walk import walk
 
+CUBE = "the cube core"
+LANES = ("vector lane 0", "vector lane 1")
+
 
 def applied(body: Iterable[Stmt], *prefixes: str) -> Iterator[Apply]:
     """The calls of ops whose names start with one of `prefixes`."""
@@ -50,6 +53,14 @@ def lanes(kernel: Function, arch: str) -> int:
     """How many times an AIV function runs for one block. On a2a3 the second lane of an unsplit one does no work."""
     dual = kernel.attrs.get("split_aiv") or (kernel.attrs.get("dual_aiv_dispatch") and arch == "a5")
     return 2 if kernel.kind is FunctionType.AIV and (dual or halving(kernel) is not None) else 1
+
+
+def core_names(kernel: Function, arch: str) -> tuple[str, ...]:
+    """For each run of the kernel in one block. No name means that its cores are not told apart."""
+    if kernel.kind is not FunctionType.AIV:
+        return (CUBE if kernel.kind is FunctionType.AIC else "",)
+    count = lanes(kernel, arch)
+    return LANES if count == 2 and halving(kernel) is None else ("the vector side",) * count
 
 
 def cores_taken(kernel: Function, arch: str) -> tuple[int, int]:

@@ -6,14 +6,14 @@ Halved work is written at full width. Here each lane computes all of it and stor
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from harness.ir import placement
 from harness.ir.enums import FunctionType, MemorySpace, SplitMode
 from harness.ir.nodes import Apply, Copy, Lanes, Program, Stmt, Var
 from harness.ir.types import INDEX, TensorType, TileType
-from harness.ir.walk import bodies, definitions, kernels, uses, walk
+from harness.ir.walk import bodies, definitions, free_variables, kernels, uses, walk
 from harness.language import calls, statements, tasks
 from harness.language.frame import Frame, keyword
 from harness.ops.builder import Builder
@@ -27,8 +27,8 @@ def split_aiv(frame: Frame, node: ast.For, n: int, *, mode: SplitMode) -> None:
         raise Fault("syntax", f"pl.split_aiv: a cluster has 2 vector lanes, not {n}")
     if frame.builder.lanes is not None:
         raise Fault("syntax", "one pl.split_aiv region cannot hold another")
-    if frame.source.kind in calls.KERNELS:
-        raise Fault("syntax", f"pl.split_aiv belongs in pl.at or pl.spmd, not in an {frame.source.kind.name} function")
+    if kind := next((source.kind for source in frame.unit.calling if source.kind in calls.KERNELS), None):
+        raise Fault("syntax", f"pl.split_aiv belongs in pl.at or pl.spmd, not in an {kind.name} function")
     if frame.builder.in_kernel:
         _region(frame, node, mode)
     else:
@@ -77,20 +77,21 @@ def _region(frame: Frame, node: ast.For, mode: SplitMode) -> None:
     axis = placement.split_axis(mode)
     if axis is not None and not any(placement.applied(region.body, "aiv_shard", "aic_gather")):
         region.halved = True
-        _store_halves(builder, region.body, axis)
+        owned = (stmt.results[0] for stmt in placement.applied(region.body, "lanes_own"))
+        _store_halves(builder, region.body, axis, {*free_variables(region.body), *owned})
     frame.emit(region)
     frame.call(node, "ir.lanes_end")
 
 
-def _store_halves(builder: Builder, body: list[Stmt], axis: int) -> None:
+def _store_halves(builder: Builder, body: list[Stmt], axis: int, unhalved: Container[Var] = ()) -> None:
     for stmt in list(body):
         for inner in bodies(stmt):
-            _store_halves(builder, inner, axis)
+            _store_halves(builder, inner, axis, unhalved)
         if not (isinstance(stmt, Apply) and stmt.op.name in ("store", "assemble") and stmt.plan.writes):
             continue
         tile = next(var for var in uses(stmt) if isinstance(var.type, TileType))
         shape, offsets = tile.type.shape, list(stmt.args.get("offsets") or stmt.args["offset"])
-        if len(shape) != 2 or len(offsets) < 2 or shape[axis] == 1 or stmt.args.get("shapes"):
+        if tile in unhalved or len(shape) != 2 or len(offsets) < 2 or shape[axis] == 1 or stmt.args.get("shapes"):
             continue  # Both lanes store all of it.
         loc, (target,), atomic, position = stmt.loc, stmt.plan.writes, stmt.args["atomic"], body.index(stmt)
         with builder.block(in_kernel=True) as replacement:

@@ -69,13 +69,13 @@ class _Writer(ast.NodeTransformer):
         if isinstance(value, Symbol) and value.name:
             return f"{self.prefix}.dynamic({value.name!r})"
         if isinstance(value, Annotation) and value.dtype is not None:
-            items = [value.dtype] if value.kind == "Scalar" else [value.shape, value.dtype, *value.details]
-            text = f"{self.prefix}.{value.kind}[{', '.join(self._spelt(node, each) for each in items)}]"
+            parts = [value.dtype] if value.kind == "Scalar" else [value.shape, value.dtype, *value.details]
+            text = f"{self.prefix}.{value.kind}[{', '.join(self._spelt(node, each) for each in parts)}]"
             return text if value.direction is ParamDirection.In else f"{self.prefix}.{value.direction.name}[{text}]"
         if isinstance(value, Source) and not value.jit and self.source.program:
             text = _Writer(value, self.prefix, self.hoisted).text()
             if self.hoisted.setdefault(value.name, text) == text and value.name not in self.own:
-                return value.name
+                return str(value.name)
         message = f"as_python() cannot write {value!r} as text here: that needs the real PyPTO toolchain"
         raise CaseError([self.source.loc._replace(line=node.lineno).finding("unsupported", message)])
 

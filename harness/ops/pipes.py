@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import deque
 from collections.abc import Generator
 from dataclasses import dataclass, field
@@ -123,7 +124,7 @@ def _push(site: Site, direction: int, tile: Tile, split: int, id: int | None) ->
         reason = f"a free slot in pipe {id or 0}: all {slots} are pushed and not freed"
         yield reason, lambda: all(ring.taken < slots for ring in rings)
         for ring in rings:
-            ring.sent.append(Sent(value, site, tile.type, split))
+            ring.sent.append(Sent(copy.deepcopy(value), site, tile.type, split))
             ring.taken += 1
 
     return Plan(None, run, [tile], machine=True, waits=True)
@@ -149,8 +150,8 @@ def _pop(
     stride: int | None,
 ) -> Plan:
     """A vector function that the compiler halves is written, and runs here, at full width: see `placement.halving`."""
-    annotated = site.expected if isinstance(site.expected, TileType) else None
-    shape, dtype = shape or (annotated and annotated.shape), dtype or (annotated and annotated.dtype)
+    if isinstance(site.expected, TileType):
+        shape, dtype = shape or site.expected.shape, dtype or site.expected.dtype
     if shape is None or dtype is None:
         site.fail("needs `shape` and `dtype`, or a variable that is annotated `pl.Tile[shape, dtype]`")
     _check_transfer(site, split, shape)

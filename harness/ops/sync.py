@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from harness.core.dtypes import DataType
 from harness.ir.enums import FunctionType, PipeType
 from harness.ir.nodes import Const, Launch, Plan
-from harness.ir.placement import cores_taken
+from harness.ir.placement import CUBE, LANES, cores_taken
 from harness.ops.builder import Site
 from harness.ops.cores import CLUSTERS
 from harness.ops.operands import Index, Indices, Tensor
@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from harness.sim.memory import View
 
 EVENTS = 14
-_CUBE = "the cube core"
-_LANES = ("vector lane 0", "vector lane 1")
 _PARTIES = {"mix": (1, 1), "aic_only": (1, 0), "aiv_only": (0, 1)}  # Whether cube and vector cores take part.
 
 
@@ -71,9 +69,9 @@ class Events:
 
     def set(self, event: int, mode: int, by: str, arch: str) -> None:
         """A lane's event is raised when both lanes have set it. On a5 the cube hears lane 0 alone."""
-        targets: tuple[str, ...] = _LANES if by == _CUBE or mode == 1 else (_CUBE,)
-        if by != _CUBE:
-            needed = [(event, mode, lane) for lane in _LANES[: 1 if arch == "a5" and mode != 1 else 2]]
+        targets: tuple[str, ...] = LANES if by == CUBE or mode == 1 else (CUBE,)
+        if by != CUBE:
+            needed = [(event, mode, lane) for lane in LANES[: 1 if arch == "a5" and mode != 1 else 2]]
             self.halves[event, mode, by] += 1
             if not all(self.halves[each] for each in needed):
                 return
@@ -103,8 +101,8 @@ def _acting(machine: Machine, event: int, core_type: str | None, in_region: bool
     assert machine.core
     kernel = machine.core.kernel
     side = {FunctionType.AIC: "aic", FunctionType.AIV: "aiv"}.get(kernel.function.kind, core_type)
-    lanes = (_LANES[machine.lane],) if in_region or kernel.lanes > 1 else _LANES
-    cores = (_CUBE,) if side == "aic" else lanes if side or in_region else (_CUBE, *lanes)
+    lanes = (LANES[machine.lane],) if in_region or kernel.lanes > 1 else LANES
+    cores = (CUBE,) if side == "aic" else lanes if side or in_region else (CUBE, *lanes)
     return machine.shared.setdefault((Events, machine.agent.block), Events()), cores
 
 
@@ -145,7 +143,7 @@ def sync_wait(site: Site, event_id: Index, *, pipe: PipeType, core_type: str | N
                 events.raised[event, core] -= 1
             elif core not in events.stuck:
                 events.stuck[core] = event, site
-                setter = "both vector lanes must set" if core == _CUBE else "the cube core must set"
+                setter = "both vector lanes must set" if core == CUBE else "the cube core must set"
                 message = (
                     f"no core can go on: {core} (block {machine.agent.block}) waits for event {event}, which {setter}"
                 )

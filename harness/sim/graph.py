@@ -37,12 +37,12 @@ class Task:
 
 
 class Agent:
-    """One block of a task, between two barriers."""
+    """One block of a task, between two barriers. If it names a `core`, that core alone, between two of its waits."""
 
-    __slots__ = ("block", "epoch", "task")
+    __slots__ = ("block", "core", "epoch", "task", "turn")
 
-    def __init__(self, task: Task, block: int = 0, epoch: int = 0) -> None:
-        self.task, self.block, self.epoch = task, block, epoch
+    def __init__(self, task: Task, block: int = 0, epoch: int = 0, core: str = "", turn: int = 0) -> None:
+        self.task, self.block, self.epoch, self.core, self.turn = task, block, epoch, core, turn
 
 
 class Graph:

@@ -147,10 +147,8 @@ class Lowered:
                 yield "while now() <= m.deadline or m.expire():"
                 self._block(stmt.body, place.inside(loops=(*place.loops, None)))
             case nodes.Lanes():
-                yield f"for {self._value(stmt.index)} in (0, 1):"
-                yield f" m.lane = {self._value(stmt.index)}"
+                yield f"for {self._value(stmt.index)} in m.each_lane({stmt.halved}):"
                 self._block(stmt.body, place.inside(loops=(*place.loops, stmt.index)))
-                yield "m.lane = 0"
             case nodes.Mark() if not self._wrap:  # A watched run repeats one that was counted.
                 yield f"{self._constant(stmt.reached)}()"
             case nodes.Break():
@@ -190,9 +188,9 @@ class Lowered:
             if len(functions) == 1 and launch.blocks is None and not waits and lanes == 1:
                 yield f"{guard}{name}({', '.join(['m', *map(self._value, part.args)])})"
                 return
-            kernel = Kernel(
-                self._late(name), part.kernel, lanes, waits, placement.cores_taken(part.kernel, self.program.arch)
-            )
+            cores = placement.cores_taken(part.kernel, self.program.arch)
+            names = placement.core_names(part.kernel, self.program.arch)
+            kernel = Kernel(self._late(name), part.kernel, lanes, waits, cores, names)
             parts.append(f"({self._constant(kernel)}, {self._value(part.args)})")
         if parts:
             blocks = self._value(launch.blocks) if launch.blocks else "1"

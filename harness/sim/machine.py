@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from harness.core.finding import Finding
 from harness.ir.nodes import Allocate, Function, Launch, Loc
+from harness.ir.placement import LANES
 from harness.ops.values import Extents, Fault, TileValue
 from harness.sim.graph import Agent, Graph, Task
 from harness.sim.memory import Buffer, View
@@ -44,6 +45,7 @@ class Kernel(NamedTuple):
     lanes: int  # How many times it runs for one block.
     waits: bool
     cores: tuple[int, int]  # The cube and vector cores that those runs stand for.
+    names: tuple[str, ...]  # Of the core of each run.
 
 
 @dataclass(eq=False)
@@ -74,6 +76,7 @@ class Machine:
         self.agent = Agent(self.graph.task(set()))
         self.blocks, self.lane = 1, 0
         self.core: Core | None = None
+        self._turns = 0
         self.shared: dict[Any, Any] = {}  # Of the running launch: pipes, events and barriers.
         self.stuck: list[Finding] = []  # Waits inside its mixed kernels that nothing has ended.
         self.slot: Slot = [], 0  # That of the newest task.
@@ -157,9 +160,9 @@ class Machine:
         for block in range(blocks):
             if time.monotonic() > self.deadline:
                 self.expire()
-            self.agent = Agent(task, block)
             for kernel, args in parts:
-                for self.lane in range(kernel.lanes):
+                for self.lane, name in enumerate(kernel.names):
+                    self.agent = Agent(task, block, 0, name)
                     steps = kernel.run(self, *args)
                     if kernel.waits:
                         cores.append(Core(self.agent, self.lane, kernel, steps, cores, lanes))
@@ -173,10 +176,22 @@ class Machine:
         assert self.core
         peers = [core for core in self.core.peers if core.agent.block in blocks]
         epoch = 1 + max(core.agent.epoch for core in peers)
-        agents = {block: Agent(self.agent.task, block, epoch) for block in blocks}
         for core in peers:
-            core.agent = agents[core.agent.block]
+            core.agent = Agent(core.agent.task, core.agent.block, epoch, core.agent.core, core.agent.turn)
         self.agent = self.core.agent
+
+    def _become(self, core: str) -> None:
+        self.agent = Agent(self.agent.task, self.agent.block, self.agent.epoch, core, self._turns)
+
+    def each_lane(self, halved: bool) -> Iterator[int]:
+        """The lanes of a halved region both read at full width here, so races between them cannot be judged."""
+        outside = self.agent
+        self._turns += 1
+        for self.lane, name in enumerate(LANES):
+            if not halved:
+                self._become(name)
+            yield self.lane
+        self.agent, self.lane = outside, 0
 
     def _take_turns(self, cores: list[Core]) -> None:
         while cores:
@@ -186,10 +201,12 @@ class Machine:
             for core in ready:
                 if core.wait is None or core.wait[1]():
                     self.core, self.agent, self.lane = core, core.agent, core.lane
+                    if core.wait and self.agent.core:
+                        self._turns += 1
+                        self._become(self.agent.core)
                     core.wait = next(core.steps, None)
                     core.agent, core.lane = self.agent, self.lane
-                    if core.wait is None:
-                        cores = [other for other in cores if other is not core]
+            cores = [core for core in cores if core.wait]
 
     def write_through_cache(self, view: View, site: Site) -> None:
         self.races.write_back(view, self.agent, site)

@@ -1,7 +1,8 @@
 """Races: two accesses to the same bytes, at least one a write, that nothing puts in order.
 
 Tasks run here in the order of their submission, but that order is never trusted: only the graph's edges count, and
-between the blocks of one launch only barriers. Hazards between the cores of one block are not checked.
+between the blocks of one launch only barriers. The cores of one block are taken to be in order once the
+later one has waited for anything at all, so a wait for the wrong thing is not seen.
 """
 
 from __future__ import annotations
@@ -29,7 +30,16 @@ def describe(agent: Agent) -> str:
     if launch is None:
         return "the orchestrator"
     block = f"block {agent.block} of " if launch.blocks is not None else ""
-    return f"{block}task {launch.name!r} (launched at line {launch.loc.line})"
+    core = f"{agent.core} of " if agent.core else ""
+    return f"{core}{block}task {launch.name!r} (launched at line {launch.loc.line})"
+
+
+def _one_block(first: Agent, second: Agent) -> bool:
+    return first.task is second.task and first.block == second.block
+
+
+def _changes_nothing(view: View, data: Data | None) -> bool:
+    return data is not None and data.astype(view.data.dtype).tobytes() == view.data.tobytes()
 
 
 def _cure(first: Agent, did: str, second: Agent, does: str) -> str:
@@ -38,6 +48,8 @@ def _cure(first: Agent, did: str, second: Agent, does: str) -> str:
             f"A scalar write goes through the core's cache, which writes back all {CACHE_LINE} bytes of a line. "
             "Give each writer a line of its own, or write with a store"
         )
+    if _one_block(first, second):
+        return "The cores of a cluster run side by side: give each its own region, or order them by a pipe or an event"
     if first.task is second.task:
         return "The blocks of a launch are unordered: give each its own region, or add atomically, or use two launches"
     if second.task.launch is None or first.task.launch is None:
@@ -62,7 +74,9 @@ class Races:
 
     def ordered(self, first: Agent, second: Agent) -> bool:
         if first.task is second.task:
-            return first.block == second.block or first.epoch < second.epoch
+            if first.block != second.block:
+                return first.epoch < second.epoch
+            return first.core == second.core or not (first.core and second.core) or first.turn < second.turn
         return first.task in second.task.after or self._graph.precedes(first.task, second.task)
 
     def read(self, view: View, agent: Agent, site: Site) -> None:
@@ -114,14 +128,15 @@ class Races:
         ordered = self.ordered
         for other in (region, *region.touching):
             if other.writer and not ordered(other.writer[0], agent):
-                same = data is not None and data.astype(view.data.dtype).tobytes() == view.data.tobytes()
-                self._report(view, other.writer[:2], _WRITE, agent, site, does, "warning" if same else "error")
-            if other.line and does != _READ and not ordered(other.line[0], agent):
+                same = _changes_nothing(view, data)
+                if not (same and _one_block(other.writer[0], agent)):  # Both lanes may do the same work.
+                    self._report(view, other.writer[:2], _WRITE, agent, site, does, "warning" if same else "error")
+            if other.line and does != _READ and not (ordered(other.line[0], agent) or _one_block(other.line[0], agent)):
                 self._report(view, other.line, _LINE, agent, site, does)
             for accesses, did in ((other.readers, _READ), (other.adders, _ADD)):
                 if accesses and did != does and (did, does) != (_READ, _LINE):
                     earlier = next((each for each in reversed(accesses.items()) if not ordered(each[0], agent)), None)
-                    if earlier:
+                    if earlier and not (_one_block(earlier[0], agent) and _changes_nothing(view, data)):
                         self._report(view, earlier, did, agent, site, does)
 
     def _report(

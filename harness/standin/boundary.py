@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from harness.core.blame import caller_place
 from harness.core.config import RunConfig
@@ -13,6 +13,8 @@ from harness.core.finding import CaseError, Finding, Kind
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+
+_SHOWN: dict[Any, Any] = {}  # With it, Python shows the warning of a call in a loop once.
 
 
 class KernelWarning(UserWarning):
@@ -47,7 +49,7 @@ def refusal(kind: Kind, message: str) -> CaseError:
 
 def warn(finding: Finding) -> None:
     file, line = caller_place()
-    warnings.warn_explicit(str(finding), KernelWarning, file or "<unknown>", line or 0)
+    warnings.warn_explicit(str(finding), KernelWarning, file or "<unknown>", line or 0, registry=_SHOWN)
 
 
 def deliver(findings: Iterable[Finding], config: RunConfig) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from harness import checks, engines, standin
 from harness.core.config import Inherited, RunConfig, resolve_config, session_config
 from harness.core.dtypes import DataType
-from harness.core.finding import CaseError, Finding
+from harness.core.finding import Finding
 from harness.core.platforms import ALL_PLATFORM_IDS, arch_of, platform_to_backend
 from harness.core.specs import ScalarSpec, TensorSpec
 from harness.ir.enums import ParamDirection

@@ -98,7 +98,7 @@ def test_each_lane_keeps_its_own_values_from_region_to_region(mode, rounds):
             again = pl.matmul(b, a)
             for lane in pl.split_aiv(2, mode=pl.SplitMode.{mode}):
                 total = pl.add(total, pl.aiv_shard(again))
-        for lane in pl.split_aiv(2, mode=pl.SplitMode.NONE):
+        for lane in pl.split_aiv(2, mode=pl.SplitMode.{mode}):
             out = pl.assemble(out, total, {HALF[mode].replace("lane * 16", "start")})
         """)
     gives(got, 2 * A @ B + rounds * B @ A)
@@ -186,10 +186,36 @@ def test_the_rules_of_regions(sound, wrong, line, words):
 
 
 def test_a_split_hint_cannot_cut_a_reduction():
-    body = "product = pl.mul(pl.matmul(a, b), 1.0)\nout[:, :] = pl.row_expand_add(product, pl.row_sum(product))"
+    body = "product = pl.matmul(a, b)\nout[:, :] = pl.row_expand_add(a, pl.row_sum(product))"
     head = "with pl.at(level=pl.Level.CORE_GROUP, optimizations=[pl.split(pl.SplitMode.{})]):"
-    gives(kernel(body, head.format("UP_DOWN")), A @ B + (A @ B).sum(1, keepdim=True))
+    gives(kernel(body, head.format("UP_DOWN")), A + (A @ B).sum(1, keepdim=True))
     finds(kernel(body, head.format("LEFT_RIGHT")), "syntax", "row_sum", "axis that is split")
+
+
+@pytest.mark.parametrize(
+    ("row", "source", "sound"),
+    [("lane * 16", "lane * 16", True), ("0", "0", True), ("0", "lane * 16", False), ("lane * 8", "0", False)],
+)
+def test_lanes_race_when_they_write_different_values_to_the_same_bytes(row, source, sound):
+    got = kernel(f"""
+        for lane in pl.split_aiv(2, mode=pl.SplitMode.NONE):
+            out = pl.store(pl.load(a, [{source}, 0], [16, 32]), [{row}, 0], out)
+        """)
+    if sound:
+        gives(got, A, (16 if row == "0" else 32, 32))
+    else:
+        finds(got, "race", "pl.store", "vector lane 1 of task")
+
+
+def test_an_update_in_place_on_both_lanes_is_a_race_unless_it_is_halved():
+    text = """
+        for lane in pl.split_aiv(2, mode=pl.SplitMode.{}):
+            x = pl.add(pl.load(tmp, [0, 0], [32, 32]), pl.load(a, [0, 0], [32, 32]))
+            tmp = pl.store(x, [0, 0], tmp)
+            out = pl.store(x, [0, 0], out)
+        """
+    gives(kernel(text.format("UP_DOWN")), A)
+    assert kernel(text.format("NONE")).kinds == {"race"}
 
 
 # Pipes.
@@ -333,6 +359,13 @@ def test_an_event_holds_the_cube_until_the_lanes_have_stored(arch):
     gives(group(cube.format(3), vector, arch=arch), A @ B)
     finds(group(cube.format(4), vector, arch=arch), "deadlock", "sync_wait", "event 4")
     finds(group(cube.format(14), vector, arch=arch), "syntax", "sync_wait", "0 to 13")
+
+
+def test_a_handover_through_global_memory_needs_an_event():
+    cube = PRODUCT.replace("load(tmp", "load(a").replace("out", "tmp") + SET.replace("aiv", "aic").format(0)
+    vector = "{}\nout = pl.store(pl.load(tmp, [0, 0], [32, 32]), [0, 0], out)"
+    gives(group(cube, vector.format(WAIT.replace("aic", "aiv").format(0))), A @ B)
+    finds(group(cube, vector.format("pass")), "race", "tmp", "the cube core of task")
 
 
 def test_events_in_a_mixed_kernel():
