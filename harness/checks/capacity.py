@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from harness.checks.buffers import Buffer, Buffers
-from harness.checks.tiles import Placed, is_tile, operands, owner
+from harness.checks.tiles import Placed, is_load, is_tile, operands, owner
 from harness.core.finding import Finding
 from harness.ir.enums import MemorySpace
 from harness.ir.nodes import Apply, Copy, For, If, Loc, Stmt, While
@@ -40,8 +40,9 @@ class _Liveness:
                     used, made, kept = self._of(stmt.values), self._of(stmt.targets), frozenset[Buffer]()
                 else:
                     used, made = self._of(operands(stmt)), self._of(stmt.results)
-                    if self._buffers.mixed and made and not made & live and not stmt.plan.alias:
-                        continue  # In a kernel for both kinds of core, the compiler drops what is unused.
+                    moved = self._buffers.mixed or (early and is_load(stmt))
+                    if moved and made and not made & live and not stmt.plan.alias:
+                        continue  # Where the compiler parts or reorders a kernel, an unused tile is out of the way.
                     largest = max((buffer.size for buffer in made), default=0)
                     kept = frozenset(each for each in used if not stmt.op.in_place or each.size < largest)
                 if held is not None and (used or made):

@@ -147,3 +147,13 @@ def test_chains_are_the_compilers(arch, steps):
 def test_what_the_compiler_refuses(dtype, call, kind, words):
     got = run(f"pl.cast(a, {call})", a=torch.ones(1, 32, dtype=dtype))
     assert got.kinds == {kind} and words in got.text
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_fp4_there_and_back(mode):
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+    values, x = torch.cat([-sizes[1:].flip(0), sizes]), torch.arange(-32, 32, dtype=torch.float64).view(1, 64) / 8
+    below = torch.searchsorted(values, x, right=True) - 1
+    expected = rounded(x, values[below], values[torch.searchsorted(values, x)], below % 2 == 1, mode)
+    got = run(f"pl.cast(pl.cast(a, pl.FP4, mode={mode!r}), pl.BF16)", arch="a5", a=x.bfloat16())
+    got.equals(expected.bfloat16())

@@ -1,0 +1,53 @@
+"""Rewrites the table of ops in docs/ops.md from the registry: python tests/ops/optable.py"""
+
+from pathlib import Path
+
+import harness.ops  # noqa: F401
+from harness import DataType
+from harness.ops.registry import all_ops
+
+PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
+HEADING = "## Table of ops\n"
+
+
+def public_ops():
+    return [op for op in all_ops() if not op.spellings[0].startswith("ir.")]
+
+
+def _names(op):
+    """Each name once, by its shortest spelling."""
+    names = {}
+    for spelling in op.spellings:
+        namespace, name = spelling.split(".")
+        if namespace == "pl" or name not in names:
+            names[name] = f"`pl.{name}`" if namespace == "pl" else f"`pl.{spelling}`"
+    return ", ".join(names.values())
+
+
+def _listed(dtypes):
+    return " ".join(dtype.name for dtype in DataType if dtype in dtypes) or "none"
+
+
+def _row(op):
+    a2a3 = a5 = ""
+    if op.dtypes:
+        a2a3, added = _listed(op.dtypes["a2a3"]), op.dtypes["a5"] - op.dtypes["a2a3"]
+        a5 = "the same" if not added else f"also {_listed(added)}" if op.dtypes["a2a3"] else _listed(added)
+    return f"| {_names(op)} | {', '.join(sorted(op.levels, reverse=True))} | {a2a3} | {a5} |"
+
+
+def page():
+    families = {}
+    for op in public_ops():
+        families.setdefault(op.rule.__module__.rpartition(".")[2], []).append(op)
+    tables = [
+        f"\n### {family.replace('_', ' ').capitalize()}\n\n| Op | Level | Dtypes on a2a3 | On a5 |\n|---|---|---|---|\n"
+        + "".join(f"{_row(op)}\n" for op in sorted(ops, key=lambda op: op.name))
+        for family, ops in sorted(families.items())
+    ]
+    text, _, rest = PAGE.read_text().partition(HEADING)
+    return text + HEADING + rest.partition("\n### ")[0] + "".join(tables)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
