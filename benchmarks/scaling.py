@@ -69,7 +69,7 @@ def rows(program):
 def cost(program, tensors):
     """The least time of three runs, and the peak of the memory that a fourth allocates."""
     named = {f"t{position}": tensor for position, tensor in enumerate(tensors)}
-    specs = [TensorSpec(name, list(tensor.shape), tensor.dtype) for name, tensor in named.items()]
+    specs = [TensorSpec(name, list(tensor.shape), tensor.dtype).resolved() for name, tensor in named.items()]
     config = resolve_config(RunConfig(ring_task_window=1 << 20, ring_dep_pool=(1 << 31) - 1))
     compiled, times = EmbeddedEngine().compile(program, specs, [], config), []
     for _ in range(3):

@@ -48,7 +48,7 @@ def make_inputs(specs: Sequence[TensorSpec], *key: object) -> dict[str, torch.Te
             seed_generators(*key, spec.name)
         try:
             with blaming("signature", f"making tensor {spec.name!r} from its init_value", spec.place):
-                tensors[spec.name] = _make(spec)
+                tensors[spec.name] = make_tensor(spec)
         except CaseError as error:
             findings += error.findings
     if findings:
@@ -60,7 +60,7 @@ def _refuse(spec: TensorSpec, why: str) -> CaseError:
     return CaseError([Finding("signature", "error", f"spec {spec.name!r}: {why}", *spec.place)])
 
 
-def _make(spec: TensorSpec) -> torch.Tensor:
+def make_tensor(spec: TensorSpec) -> torch.Tensor:
     shape, dtype, init = list(spec.shape), spec.dtype.torch_dtype, spec.init_value
     if inspect.isbuiltin(init):
         init = _CONSTANT.get(init, init)

@@ -144,7 +144,7 @@ def _read_case(run: CaseRun) -> None:
 
     case = run.case
     seed_generators(*_seed_key(run))  # `define_tensors` may draw its tensors itself.
-    run.tensors = _read_specs(case, "tensor_specs", case.define_tensors, TensorSpec)
+    run.tensors = [spec.resolved() for spec in _read_specs(case, "tensor_specs", case.define_tensors, TensorSpec)]
     run.scalars = _read_specs(case, "scalar_specs", case.define_scalars, ScalarSpec)
     check_specs(run.tensors, run.scalars)
     with blaming("syntax", "get_program", definition_place(case.get_program)):

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from harness.core.blame import Place, caller_place
 from harness.core.dtypes import DataType
 from harness.core.finding import CaseError, Finding
 from harness.core.names import choose
+
+if TYPE_CHECKING:
+    import torch
 
 SCALAR_CTYPES = {
     "int64": DataType.INT64,
@@ -39,12 +43,21 @@ class TensorSpec:
     compare: Any = field(default=None, kw_only=True)
     place: Place = field(default_factory=caller_place, init=False, repr=False, compare=False)  # Where it was written.
 
-    def __post_init__(self) -> None:
-        if type(self.dtype).__module__ == "torch":  # Upstream's runtime spells a spec with a torch dtype.
+    def resolved(self) -> TensorSpec:
+        """A copy whose `dtype` is a DataType. Upstream also spells it as a torch dtype, or the real `pl.FP32`."""
+        spec, given = copy(self), cast("Any", self.dtype)
+        if type(given).__module__ == "torch":
             with suppress(ValueError):  # `check_specs` reports it.
-                self.dtype = DataType.from_torch(self.dtype)  # type: ignore[arg-type]
-        elif type(self.dtype).__module__.startswith("pypto."):  # The real toolchain's `pl.FP32`.
-            self.dtype = DataType.adopt(self.dtype)
+                spec.dtype = DataType.from_torch(given)
+        elif type(given).__module__.startswith("pypto."):
+            spec.dtype = DataType.adopt(given)
+        return spec
+
+    def create_tensor(self) -> torch.Tensor:
+        """The tensor that `init_value` describes, drawn from the global generators as they stand."""
+        from harness.core.inputs import make_tensor
+
+        return make_tensor(self.resolved())
 
 
 @dataclass

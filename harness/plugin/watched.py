@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -10,6 +11,7 @@ from harness.core.case import PTOTestCase
 from harness.core.config import RunConfig
 from harness.core.result import CaseRun, RunResult
 from harness.core.runner import TestRunner
+from harness.plugin import memory
 from harness.plugin.placement import placement
 
 if TYPE_CHECKING:
@@ -31,8 +33,13 @@ class WatchedRunner(TestRunner):
     def __init__(self, config: RunConfig, ledger: Ledger) -> None:
         super().__init__(config)
         self._ledger = ledger
+        self._held = ExitStack()
 
     def run(self, test_case: PTOTestCase) -> RunResult:
+        with ExitStack() as self._held:
+            return self._run(test_case)
+
+    def _run(self, test_case: PTOTestCase) -> RunResult:
         item, index = self._ledger.item, self._ledger.count
         run = self.run_case(test_case, placement(item).platforms)
         if run.misplaced:
@@ -48,5 +55,6 @@ class WatchedRunner(TestRunner):
 
     def make_inputs(self, run: CaseRun) -> dict[str, torch.Tensor]:
         item = self._ledger.item
+        self._held.enter_context(memory.turn(item.config, run.tensors))
         supplied = item.config.hook.pytest_harness_inputs(item=item, run=run, index=self._ledger.count)
         return supplied or super().make_inputs(run)

@@ -11,7 +11,7 @@ from harness.core.inputs import make_inputs
 
 
 def make(init, dtype=DataType.FP32, shape=(2,), key=0):
-    return make_inputs([TensorSpec("x", shape, dtype, init)], key)["x"]
+    return make_inputs([TensorSpec("x", shape, dtype, init).resolved()], key)["x"]
 
 
 @pytest.mark.parametrize(
@@ -92,3 +92,9 @@ def test_a_bad_one_is_a_finding_in_this_file(init, dtype, message):
     (finding,) = caught.value.findings
     assert (finding.kind, finding.file) == ("signature", __file__)
     assert message in finding.message
+
+
+def test_a_spec_keeps_the_dtype_as_it_was_written_and_makes_its_tensor():
+    spec = TensorSpec("x", [2, 3], torch.bfloat16, init_value=1.5)
+    assert spec.dtype is torch.bfloat16
+    assert torch.equal(spec.create_tensor(), torch.full([2, 3], 1.5, dtype=torch.bfloat16))

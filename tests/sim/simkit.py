@@ -87,7 +87,9 @@ def run_program(program, given=None, **settings):
             noise = torch.randn(declared.shape, generator=generator)
             value = (noise if value is None else torch.full_like(noise, value)).to(declared.dtype.torch_dtype)
         tensors[name] = value
-    specs = [TensorSpec(name, list(value.shape), value.dtype, is_output=True) for name, value in tensors.items()]
+    specs = [
+        TensorSpec(name, list(value.shape), value.dtype, is_output=True).resolved() for name, value in tensors.items()
+    ]
     try:
         compiled = EmbeddedEngine().compile(program, specs, [], resolve_config(RunConfig(**settings)))
     except CaseError as error:
