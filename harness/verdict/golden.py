@@ -14,6 +14,8 @@ from harness.core.finding import CaseError, Finding
 from harness.core.names import did_you_mean
 from harness.verdict.formats import name_of
 
+COPY_ON_WRITE_BYTES = 1 << 30
+
 
 @dataclass(frozen=True)
 class Golden:
@@ -22,7 +24,7 @@ class Golden:
     outputs: tuple[str, ...]
 
     def copies(self) -> dict[str, Tensor]:
-        return {name: tensor.clone() for name, tensor in self.inputs.items()}
+        return {name: _private_copy(tensor) for name, tensor in self.inputs.items()}
 
     def run(self, copies: dict[str, Tensor]) -> dict[str, Tensor]:
         """The outputs, in whatever dtype the golden left them."""
@@ -54,6 +56,12 @@ class Golden:
         if value.is_complex():
             raise self.fault(f"the golden gave {name!r} the dtype {name_of(value.dtype)}")
         return value.detach().cpu()
+
+
+def _private_copy(tensor: Tensor) -> Tensor:
+    """A huge tensor in memory that torch owns is copied only if the golden writes to it."""
+    lazy = tensor.nbytes >= COPY_ON_WRITE_BYTES and tensor.untyped_storage().resizable()
+    return torch._lazy_clone(tensor) if lazy else tensor.clone()
 
 
 def _is_new_result(returned: object, outputs: Iterable[Tensor]) -> bool:
