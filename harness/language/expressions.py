@@ -162,7 +162,7 @@ def _attribute(frame: Frame, node: ast.Attribute, base: Any) -> Any:
         if node.attr == "dtype":
             return base.type.dtype
         if node.attr == "shape" and isinstance(base.type, TensorType | TileType):
-            return tuple(constant(frame.call(node, "pl.dim", base, axis)) for axis in range(len(base.type.shape)))
+            return tuple(constant(frame.call(node, "ir.dim", base, axis)) for axis in range(len(base.type.shape)))
         raise Fault("syntax", f"{base.type} has no attribute {node.attr!r}; ops are functions, such as pl.add(a, b)")
     try:
         return getattr(base, node.attr)
