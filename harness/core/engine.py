@@ -25,6 +25,7 @@ class Rounding:
     file: str
     line: int
     arithmetic: bool = False  # An op that computes in `dtype`, as opposed to a cast or a store that narrows.
+    last_for: frozenset[str] = frozenset()  # The outputs that its value is stored to, if it is put to no other use.
 
 
 @dataclass(frozen=True)
@@ -76,4 +77,4 @@ class Engine(Protocol):
     def compile(
         self, program: object, tensors: Sequence[TensorSpec], scalars: Sequence[ScalarSpec], config: RunConfig
     ) -> Compiled:
-        """`config` is fully resolved: platform, runtime, ring sizes and timeout. Raises `CaseError` with every fault."""
+        """`config` has its platform, runtime, ring sizes and timeout resolved. Raises `CaseError` with every fault."""

@@ -18,9 +18,9 @@ from harness.core.engine import Execution, Rounding, Undefined
 from harness.core.finding import CaseError, Finding
 from harness.core.platforms import arch_of
 from harness.core.specs import ScalarSpec, TensorSpec
-from harness.ir.nodes import ARITHMETIC, Apply, Const, Expr, Program, Return, Var
+from harness.ir.nodes import Const, Expr, Program, Return, Var
 from harness.ir.types import ScalarType, TensorType
-from harness.ir.walk import kernels, roots, walk
+from harness.ir.walk import roots, walk
 from harness.language.entry import Front
 from harness.language.missing import Missing
 from harness.language.parameters import annotation_of
@@ -32,6 +32,7 @@ from harness.sim.host import logical_shape, to_array, to_tensor
 from harness.sim.lower import Lowered
 from harness.sim.machine import MAX_TENSOR_BYTES
 from harness.sim.memory import View
+from harness.sim.roundings import find_roundings
 from harness.sim.run import run
 
 Spec = TensorSpec | ScalarSpec
@@ -99,15 +100,15 @@ def _match(
     return specs, left
 
 
-def _fresh_results(program: Program) -> list[int]:
-    """Which of the entry's returned values are tensors other than its parameters."""
+def _fresh_results(program: Program) -> dict[int, Expr[Any]]:
+    """The entry's returned values that are tensors other than its parameters, by position."""
     params = [param.var for param in program.entry.params]
     returns = [stmt.values for stmt in walk(program.entry.body) if isinstance(stmt, Return)]
-    return [
-        position
+    return {
+        position: value
         for position, value in enumerate(returns[-1] if returns else ())
         if isinstance(value.type, TensorType) and not set(roots(value)) <= set(params)
-    ]
+    }
 
 
 def _carries(spec: DataType, declared: DataType) -> bool:
@@ -160,12 +161,10 @@ class Simulation:
 
     @cached_property
     def roundings(self) -> Sequence[Rounding]:
-        stmts = (stmt for kernel in kernels(self.program) for stmt in walk(kernel.body) if isinstance(stmt, Apply))
-        places = dict.fromkeys((*stmt.plan.rounds, stmt.loc) for stmt in stmts if stmt.plan.rounds)
-        return [
-            Rounding(dtype, "rint" if mode == ARITHMETIC else mode, loc.file, loc.line, arithmetic=mode == ARITHMETIC)
-            for dtype, mode, loc in places
-        ]
+        tensors = [*(param.var for param in self.program.entry.params), *_fresh_results(self.program).values()]
+        pairs = zip([*self.specs, *self.results], tensors, strict=False)
+        outputs = {root: s.name for s, x in pairs if isinstance(s, TensorSpec) and s.is_output for root in roots(x)}
+        return find_roundings(self.program, outputs)
 
     def with_program(self, program: Program) -> Simulation:
         return replace(self, program=program)

@@ -100,6 +100,12 @@ def _judge_output(verdict: Verdict, check: Check, execution: Execution, explain:
     used = float(outcome.share.max())
     verdict.tolerance_used = max(verdict.tolerance_used, used)
     if used <= 1:
+        if not check.comparator.is_users(output) and (fault := output.common_fault(got, compared)):
+            verdict.tolerance_used = max(verdict.tolerance_used, fault[0])
+            message = f"output {name!r}: each element is within the derived tolerance, but together they {fault[1]}"
+            verdict.findings.append(Finding("mismatch", "error", message, *output.spec.place))
+            if explain:
+                verdict.heat_maps[name] = heat_map(outcome.share, compared)
         return
     wrong = outcome.share > 1
     lines = [f"output {name!r}: {int(wrong.sum())} of {int(compared.sum())} elements {outcome.rule}"]

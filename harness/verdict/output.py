@@ -11,9 +11,11 @@ from torch import Tensor
 
 from harness.core.engine import Rounding
 from harness.core.specs import TensorSpec
-from harness.verdict.bound import least_bound
+from harness.verdict.bound import Bound, least_bound
 from harness.verdict.formats import is_real
 from harness.verdict.reference import Reference
+
+_SAMPLE_STRICTNESS = 1.25  # A sample weighs the elements otherwise than the derivation does.
 
 
 @dataclass
@@ -72,13 +74,17 @@ class Output:
         """No more than `tolerance`, and free."""
         if not self.is_derived:
             return self._set
-        return least_bound(self.reference.golden, self.spec.name, self.wanted, self.roundings).add_(self._set)
+        return least_bound(self.wanted, self.expected.dtype).add_(self._set)
 
     @cached_property
     def tolerance(self) -> Tensor:
         if not self.is_derived:
             return self._set
-        return torch.maximum(self.least_tolerance, self._set + self.reference.bounds(self.roundings)[self.spec.name])
+        return torch.maximum(self.least_tolerance, self._set + self._bound.allowed)
+
+    @property
+    def _bound(self) -> Bound:
+        return self.reference.bounds(self.roundings)[self.spec.name]
 
     @property
     def rule(self) -> str:
@@ -98,7 +104,17 @@ class Output:
             share = share_of(error, self.least_tolerance)
             if not (self.is_derived and derive and (share > 1).any()):
                 return share, self.least_tolerance
+            sampled = self.reference.sampled_bounds(self.roundings).get(self.spec.name)
+            if sampled and sampled.bulk:
+                share = share_of(error, allowed := sampled.allowed + self._set)
+                if share.max() <= 1 and not sampled.bulk.fault(got.double(), self.wanted, compared, _SAMPLE_STRICTNESS):
+                    return share, allowed
         return share_of(error, self.tolerance), self.tolerance
+
+    def common_fault(self, got: Tensor, compared: Tensor) -> tuple[float, str] | None:
+        """Once `share` has passed each element: what is wrong with all together, as a share and in words."""
+        bulk = self._bound.bulk if self.is_derived and self.reference.has_bounds(self.roundings) else None
+        return bulk.fault(got.double(), self.wanted, compared) if bulk else None
 
 
 def share_of(error: Tensor, allowed: Tensor | float) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from harness.core.engine import Rounding
 from harness.core.specs import TensorSpec
-from harness.verdict.bound import derive_bounds
+from harness.verdict.bound import Bound, derive_bounds, sampled_bounds
 from harness.verdict.formats import is_real
 from harness.verdict.golden import Golden
 
@@ -23,12 +23,12 @@ class Reference:
     expected: dict[str, Tensor]  # In the dtype of the spec.
     compared: dict[str, Tensor]  # False where the golden is NaN.
     deriving_time: float = 0.0
-    _bounds: dict[tuple[Rounding, ...] | None, dict[str, Tensor]] = field(default_factory=dict)
+    _bounds: dict[tuple[Rounding, ...] | None, dict[str, Bound]] = field(default_factory=dict)
 
     def has_bounds(self, roundings: Sequence[Rounding] | None) -> bool:
         return (None if roundings is None else tuple(roundings)) in self._bounds
 
-    def bounds(self, roundings: Sequence[Rounding] | None) -> dict[str, Tensor]:
+    def bounds(self, roundings: Sequence[Rounding] | None) -> dict[str, Bound]:
         """The derived bounds. The first call runs the golden again."""
         key = None if roundings is None else tuple(roundings)
         if key not in self._bounds:
@@ -36,6 +36,10 @@ class Reference:
             self._bounds[key] = derive_bounds(self.golden, self.expected, roundings)
             self.deriving_time += time.perf_counter() - started
         return self._bounds[key]
+
+    def sampled_bounds(self, roundings: Sequence[Rounding] | None) -> dict[str, Bound]:
+        """Tighter than `bounds` and far cheaper, for the few huge cases that have them."""
+        return sampled_bounds(self.golden, self.expected, roundings)
 
 
 def run_golden(

@@ -3,6 +3,7 @@
 import math
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import torch.nn.functional as F
 from verdict_kit import BF16, FP16, casts, errors, in_order, judged, rand, randn, reference, reference_of, text
 
 from harness import cast
-from harness.verdict.bound import least, tracer
+from harness.verdict.bound import tracer
 
 TERMS = {
     "normal": randn(8, 4096),
@@ -163,7 +164,7 @@ def test_the_true_result_passes_and_a_small_error_fails(name):
     function, x, w = {**FOLLOWED, **UNSEEN}[name], randn(16, 64), randn(64, 64, seed=1)
     true = function(x.double(), w.double()).float()
     ref = reference_of(function, true, x=x, w=w)
-    bound = ref.bounds(())["y"]
+    bound = ref.bounds(())["y"].allowed
     assert not judged(ref, true).findings
     assert bound.median() < (1e-4 if name in FOLLOWED else 1e-3) * true.abs().mean()
     assert errors(judged(ref, true * 1.002, explain=False)) == ["mismatch"]
@@ -175,7 +176,7 @@ def test_common_ops_are_followed_rather_than_estimated(name, monkeypatch):
     monkeypatch.setattr("harness.verdict.bound.rules._measured", None)
     monkeypatch.setattr("harness.verdict.bound.derive._in_fp64", None)
     x, w = randn(16, 64), randn(64, 64, seed=1)
-    assert reference_of(FOLLOWED[name], FOLLOWED[name](x, w), x=x, w=w).bounds(())["y"].isfinite().all()
+    assert reference_of(FOLLOWED[name], FOLLOWED[name](x, w), x=x, w=w).bounds(())["y"].allowed.isfinite().all()
 
 
 @pytest.mark.parametrize("name", sorted(set(FOLLOWED) - {"written_through_views", "infinite_mask", "masked_softmax"}))
@@ -295,33 +296,11 @@ def test_deriving_does_not_import_the_compiler():
     assert subprocess.run([sys.executable, "-c", script], cwd=__file__.rpartition("/")[0]).returncode == 0
 
 
-def attention_of_many_sequences(values):
-    q, k, lengths = randn(8, 16, 64, dtype=BF16), randn(8, 1024, 64, seed=1, dtype=BF16), 1024 - 100 * torch.arange(8)
-
-    def weights(q, k):
-        scores = q.float() @ k.float().mT / 16
-        return scores.masked_fill(torch.arange(1024) >= lengths[:, None, None], -math.inf).softmax(-1)
-
-    v = values(randn(8, 1024, 64, seed=2)).to(BF16)
-    ref = reference_of(lambda q, k, v: weights(q, k) @ v.float(), q.float(), q=q, k=k, v=v)
-    return ref, weights(q, k).to(BF16).float(), v.float()
-
-
-@pytest.mark.parametrize(
-    "values", [lambda v: v, lambda v: v + 3, lambda v: v * torch.logspace(-3, 3, 64)], ids=["plain", "offset", "scaled"]
-)
-def test_the_shortcut_for_huge_cases_is_about_as_tight_as_the_derivation(values, monkeypatch):
-    monkeypatch.setattr(least, "HUGE", 1 << 20)
-    ref, weights, v = attention_of_many_sequences(values)
-    ratio = least.least_bound(ref.golden, "y", ref.expected["y"].double(), casts(BF16)) / ref.bounds(casts(BF16))["y"]
-    assert ratio.median() < 0.9 and ratio.max() < 2
-    assert not errors(judged(ref, weights @ v, casts(BF16)))
-
-
-def test_a_huge_case_that_is_right_needs_no_derivation_and_a_wrong_one_fails(monkeypatch):
-    monkeypatch.setattr(least, "HUGE", 1 << 20)
-    ref, weights, v = attention_of_many_sequences(lambda v: v)
-    verdict = judged(ref, weights @ v, casts(BF16))
-    assert not verdict.findings and verdict.tolerance_time == 0
-    assert errors(judged(ref, weights @ v, []))
-    assert errors(judged(ref, weights[..., 1:] @ v[:, 1:], casts(BF16)))
+def test_casts_that_only_the_output_sees_leave_it_one_ulp():
+    x = randn(16, 64, dtype=BF16) * 3
+    ref = reference_of(lambda x: (x.float() * 0.7).exp(), x, x=x)
+    last = [replace(rounding, last_for=frozenset("y")) for rounding in casts(BF16, 2)]
+    early = (x * 0.7).float().exp().to(BF16)
+    assert not errors(judged(ref, early, casts(BF16, 2)))
+    assert errors(judged(ref, early, last)) == ["mismatch"]
+    assert not errors(judged(ref, cast((x.float() * 0.7).exp(), BF16), last))

@@ -101,7 +101,7 @@ def test_undefined_elements_count_only_where_they_are_compared():
 def test_the_golden_works_on_private_copies():
     x, y = torch.ones(4), torch.zeros(4)
     ref = reference(lambda t: t["y"].copy_(t["x"].mul_(2)), {"y": y}, x=x)
-    assert ref.bounds(None)["y"].max() < 1e-5
+    assert ref.bounds(None)["y"].allowed.max() < 1e-5
     assert x.tolist() == [1] * 4 and y.tolist() == [0] * 4 and ref.expected["y"].tolist() == [2] * 4
 
 

@@ -19,9 +19,14 @@ from a tie for its error to matter must come out the same in the kernel, so a wr
 
 What we cannot follow (NumPy, Python floats, bit tricks, values computed beforehand) gets a blind estimate that depends
 only on the size of the values (`ledger`); an op without a rule is measured against itself in FP64 (`rules`).
+
+A kernel that narrows more than its outputs is also judged on all elements together (`aggregate`). A huge case may pass
+on a part of the derivation (`sample`).
 """
 
+from harness.verdict.bound.aggregate import Bound
 from harness.verdict.bound.derive import derive_bounds
 from harness.verdict.bound.least import least_bound
+from harness.verdict.bound.sample import sampled_bounds
 
-__all__ = ["derive_bounds", "least_bound"]
+__all__ = ["Bound", "derive_bounds", "least_bound", "sampled_bounds"]

@@ -39,6 +39,7 @@ class Ledger:
         self.precision = precision
         self.leaked = False  # A computed value has left torch, so any Python float may descend from one.
         self.narrowed_a_factor = False
+        self.scalar_error = 0.0  # The largest relative error of a single number, which all that it meets share.
         self._entries: WeakKeyDictionary[torch.UntypedStorage, _Entry] = WeakKeyDictionary()
         self._entries.update({x.untyped_storage(): _Entry(x.dtype, is_input=True) for x in inputs})
         self._entries.update({x.untyped_storage(): _Entry(x.dtype) for x in outputs})
@@ -139,11 +140,13 @@ class Ledger:
     def operand(self, x: Tensor, role: Role) -> Tensor | None:
         """The squared error of `x` where it is used, with the roundings to narrow types that it may have had."""
         squares, precision = self._with_own_rounding(x), self.precision
+        if squares is not None and x.numel() == 1 and x.item():
+            self.scalar_error = max(self.scalar_error, math.sqrt(abs(squares.item())) / abs(x.item()))
         if not is_real(x.dtype) or precision.narrow is None or not precision.may_round(role):
             return squares
         if unit(x.dtype) >= precision.narrow_unit:
             return squares
-        if squares is None and not (precision.narrows_inside and _needs_rounding(x, precision.narrow)):
+        if squares is None and not (precision.narrows_inside and needs_rounding(x, precision.narrow)):
             return None
         self.narrowed_a_factor |= role == "factor"
         charge = _rounding(x, precision.narrow, precision.narrow_unit)
@@ -208,7 +211,7 @@ def _rounding(x: Tensor, dtype: torch.dtype, roundoff: float) -> Tensor:
     return squares.clamp_(min=tiny(dtype) ** 2).mul_(roundoff**2)
 
 
-def _needs_rounding(x: Tensor, dtype: torch.dtype) -> bool:
+def needs_rounding(x: Tensor, dtype: torch.dtype) -> bool:
     """False for an input that was widened from `dtype`. A large tensor is judged by a sample of its storage."""
     if x.numel() > LARGE:
         size = x.untyped_storage().nbytes() // x.element_size()

@@ -3,14 +3,15 @@
 All kernels may compute in FP32. A narrower type counts only if the kernel uses it and some tensor of the case is at
 least as coarse, so that no kernel widens its own bound. What is granted then depends on how the kernel uses it:
 
-- Each cast is accounted for, by an output of that type or by a matmul (which needs narrow operands): only the
+- Every cast is known to feed only outputs: nothing else was rounded.
+- Each other cast is accounted for, by an output of that type or by a matmul (which needs narrow operands): only the
   operands of matmuls, the terms of sums and the outputs may have been rounded.
 - It has further casts, computes in that type, or its engine cannot say: any value may have been rounded.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -52,6 +53,11 @@ class Precision:
         """Whether the kernel narrows more than its outputs."""
         return self.everywhere or self.spare_casts > 0
 
+    @property
+    def shared_gain(self) -> float:
+        """How far a few rounded factors can scale a whole output."""
+        return self.narrow_unit * (2 if self.everywhere else 1)
+
     def may_round(self, role: Role) -> bool:
         if self.narrow is None:
             return False
@@ -65,7 +71,7 @@ def too_coarse(roundings: Sequence[Rounding], tensors: Collection[torch.Tensor])
 
 
 def grant(
-    roundings: Sequence[Rounding] | None, tensors: Collection[torch.Tensor], outputs: Collection[torch.Tensor]
+    roundings: Sequence[Rounding] | None, tensors: Collection[torch.Tensor], outputs: Mapping[str, torch.Tensor]
 ) -> Precision:
     dtypes = {t.dtype for t in tensors if is_real(t.dtype)}
     base = torch.float64 if dtypes == {torch.float64} else torch.float32
@@ -76,14 +82,14 @@ def grant(
         if unit(narrow) <= unit(base):
             return Precision(base, length)
         # The parts of a split sum meet in the output, so they are narrow only if that is.
-        chain = 2 if any(t.dtype == narrow for t in outputs) else 0
+        chain = 2 if any(t.dtype == narrow for t in outputs.values()) else 0
         return Precision(base, length, narrow, unit(narrow), everywhere=True, narrow_chain=chain)
     refused = too_coarse(roundings, tensors)
-    sites = [r for r in dict.fromkeys(roundings) if r not in refused and _unit(r.dtype) > unit(base)]
+    sites = [r for r in dict.fromkeys(roundings) if r not in refused and _unit(r.dtype) > unit(base) and not r.last_for]
     spare = list(sites)
-    for output in outputs:
+    for name, output in outputs.items():
         final = [r for r in spare if not r.arithmetic and r.dtype.torch_dtype == output.dtype]
-        if final:
+        if final and not any(name in r.last_for for r in roundings):
             spare.remove(final[0])
     if not sites:
         return Precision(base, length)
@@ -97,7 +103,7 @@ def grant(
         _unit(coarsest) * (1 if all(r.mode in NEAREST_MODES for r in spare) else 2),
         everywhere=everywhere,
         spare_casts=len(spare),
-        wide_output=any(is_real(t.dtype) and unit(t.dtype) < _unit(coarsest) for t in outputs),
+        wide_output=any(is_real(t.dtype) and unit(t.dtype) < _unit(coarsest) for t in outputs.values()),
         narrow_chain=32 if arithmetic else 1,
     )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -37,8 +37,8 @@ _SHARES = {Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
 _REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError, ArithmeticError)
 
 
-class TooManyOps(BaseException):
-    """Not an Exception, so that no golden swallows it."""
+class Stop(BaseException):
+    """Ends a golden early. Not an Exception, so that none swallows it."""
 
 
 @dataclass(frozen=True)
@@ -70,16 +70,21 @@ def _listed(value: Any) -> list[Tensor]:
     return [x for x in (value if isinstance(value, list | tuple) else [value]) if isinstance(x, Tensor)]
 
 
-class _Ops(TorchDispatchMode):
-    def __init__(self, ledger: Ledger) -> None:
+class _Mode(TorchDispatchMode):
+    def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.ledger = ledger
-        self.paused = False
-        self._tiny_ops = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise torch imports its compiler, which takes seconds.
+
+
+class _Ops(_Mode):  # type: ignore[no-untyped-call]
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
+        self.ledger = ledger
+        self.paused = False
+        self._tiny_ops = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op, kwargs = _describe(func), kwargs or {}
@@ -167,7 +172,7 @@ class _Ops(TorchDispatchMode):
             return _unseen(result)
         self._tiny_ops += max(x.numel() for x in operands) < 256
         if self._tiny_ops > MOST_TINY_OPS:
-            raise TooManyOps
+            raise Stop
         arguments = {name: x for name, x in arguments.items() if name == "self" or name not in op.written}
 
         def again(**changed: Tensor) -> Tensor:
@@ -233,4 +238,33 @@ class _Exits(TorchFunctionMode):
 @contextmanager
 def tracing(ledger: Ledger) -> Iterator[None]:
     with _Ops(ledger) as ops, _Exits(ops):
+        yield
+
+
+@contextmanager
+def watching(note: Callable[[str, Any, Any], None], protected: Iterable[Tensor]) -> Iterator[None]:
+    """Tell `note` the name, operands and result of each op, and `Stop` before anything could write to `protected`."""
+    storages = {x.untyped_storage() for x in protected}
+
+    def guard(value: Any) -> None:
+        if any(x.untyped_storage() in storages for x in _listed(value)):
+            raise Stop
+
+    class Ops(_Mode):  # type: ignore[no-untyped-call]
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            op, kwargs = _describe(func), kwargs or {}
+            arguments = dict(zip(op.parameters, args, strict=False), **kwargs)
+            for name in op.written:
+                guard(arguments.get(name))
+            result = func(*args, **kwargs)
+            note(op.name, args, result)
+            return result
+
+    class Exits(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func in _SHARES or func is Tensor.data_ptr:
+                guard(args[0])
+            return func(*args, **(kwargs or {}))
+
+    with Ops(), Exits():
         yield

@@ -1,0 +1,53 @@
+"""Errors that are each within a narrow type's bound, and together more than rounding explains."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from verdict_kit import BF16, FP16, errors, judged, rand, randn, reference_of, text
+
+# Each is a golden on FP32 inputs, and on narrow inputs a kernel that rounds after every op.
+MODELS = {
+    "rms_norm": lambda x, w: x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * w[0],
+    "swiglu": lambda x, w: x * x.sigmoid() * w[:32],
+    "softmax": lambda x, w: (e := (x - x.amax(-1, keepdim=True)).exp()) / e.sum(-1, keepdim=True),
+    "attention": lambda x, w: (x @ w.T * 0.11).softmax(-1) @ w,
+    "mlp": lambda x, w: F.gelu(x @ w.T * 0.1) @ w,
+    "scaled": lambda x, w: x * w[0, 0] * w[0, 1] / 3,
+}
+
+
+def problem(name, dtype, seed=0, draw=randn):
+    x, w = draw(32, 64, seed=seed).to(dtype), draw(256, 64, seed=seed + 100).to(dtype)
+    return reference_of(lambda x, w: MODELS[name](x.float(), w.float()), x, x=x, w=w), x, w
+
+
+@pytest.mark.parametrize("draw", [randn, rand])
+@pytest.mark.parametrize("dtype", [FP16, BF16])
+@pytest.mark.parametrize("name", MODELS)
+def test_an_opaque_kernel_may_round_after_every_op(name, dtype, draw):
+    for seed in range(3):
+        ref, x, w = problem(name, dtype, seed, draw)
+        verdict = judged(ref, MODELS[name](x, w), None)
+        assert not errors(verdict), text(verdict)
+
+
+@pytest.mark.parametrize(("gain", "words"), [(1.02, "too large"), (0.98, "too small")])
+def test_a_shared_gain_fails_though_each_element_would_pass(gain, words):
+    ref, x, w = problem("softmax", BF16)
+    got = (MODELS["softmax"](x.float(), w.float()) * gain).to(BF16)
+    verdict = judged(ref, got, None)
+    assert errors(verdict) == ["mismatch"]
+    assert "each element is within the derived tolerance" in text(verdict) and words in text(verdict)
+    assert not errors(judged(ref, got, None, rtol=0.03))
+
+
+def test_noise_at_the_edge_of_every_bound_fails():
+    ref, _, _ = problem("attention", FP16)
+    got = ref.expected["y"] + randn(32, 64, seed=5).sign() * ref.bounds(None)["y"].allowed * 0.7
+    assert "root mean square" in text(judged(ref, got.to(FP16), None))
+
+
+def test_few_or_equal_values_are_not_judged_together():
+    x = torch.full((32, 64), 1.01, dtype=BF16)
+    ref = reference_of(lambda x: x.float() * 0.7 * 1.3, x, x=x)
+    assert not errors(judged(ref, x * 0.7 * 1.3, None))
