@@ -27,7 +27,7 @@ from harness.language.missing import Missing
 def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
     """The functions of a file, by name and first line."""
     return {
-        (node.name, (node.decorator_list or [node])[0].lineno): node
+        (node.name, (node.decorator_list[0] if node.decorator_list else node).lineno): node
         for node in ast.walk(ast.parse(text))
         if isinstance(node, ast.FunctionDef)
     }
