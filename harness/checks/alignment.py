@@ -48,5 +48,5 @@ def check(placed: Placed) -> Iterator[Finding]:
             yield tile.source.loc.finding(
                 "alignment",
                 f"in {space} the {axis} of {type} must be a multiple of {unit}. "
-                f"Make the {extent} a {extent + -extent % unit}, and narrow the tile with `valid_shape`",
+                f"Widen the {extent} to {extent + -extent % unit}, and narrow the tile with `valid_shape`",
             )

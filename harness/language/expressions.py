@@ -49,6 +49,7 @@ _OPERATORS: dict[type[ast.AST], tuple[Callable[..., Any], str | None, str | None
     ast.NotIn: (lambda item, items: item not in items, None, None),
 }
 _COMPARISONS = ["eq", "ne", "lt", "le", "gt", "ge"]
+MAX_UNROLLED = 16_384  # Items of a comprehension.
 _PURE_BUILTINS = {abs, bool, float, int, len, list, max, min, pow, round, str, sum, tuple}
 _HOLDERS = (Placement, Split, TensorView, TileView)  # These may be given run-time values, which they only keep.
 
@@ -218,9 +219,49 @@ def arguments(frame: Frame, node: ast.Call) -> tuple[list[Any], dict[str, Any]]:
     for each in node.keywords:
         if each.arg is None:
             kwargs.update(in_python(dict, evaluate(frame, each.value)))
+        elif each.arg == "deps":
+            kwargs[each.arg] = _dependencies(frame, each.value)
         else:
             kwargs[each.arg] = each.value if each.arg == "predicate" else evaluate(frame, each.value)
     return args, kwargs
+
+
+def _dependencies(frame: Frame, node: ast.expr) -> Any:
+    """`deps` is the one place where the language takes a comprehension. It is unrolled."""
+    if isinstance(node, ast.List | ast.Tuple):
+        return [_dependencies(frame, each.value if isinstance(each, ast.Starred) else each) for each in node.elts]
+    if not isinstance(node, ast.ListComp):
+        return evaluate(frame, node)
+    clause, *others = node.generators
+    if others or not isinstance(clause.target, ast.Name):
+        raise Fault("syntax", "a comprehension in `deps` has one `for`, with one name")
+    ids = []
+    for index in _known_indices(frame, clause.iter):
+        with frame.within(names=dict(frame.names)):
+            frame.bind(clause.target.id, index)
+            tests = (_known(evaluate(frame, test), test) for test in clause.ifs)
+            if all(tests):
+                ids.append(evaluate(frame, node.elt))
+    return ids
+
+
+def _known(value: Any, node: ast.expr) -> Any:
+    if _holds_ir(value := _python(value)):
+        text = ast.unparse(node)
+        raise Fault("syntax", f"a comprehension is unrolled, so `{text}` must be known at compile time")
+    return value
+
+
+def _known_indices(frame: Frame, node: ast.expr) -> Any:
+    if isinstance(node, ast.Call) and evaluate(frame, node.func) is range:
+        indices = in_python(range, *_known(_items(frame, node.args), node))
+    else:
+        indices = _known(evaluate(frame, node), node)
+    if not isinstance(indices, range | list | tuple):
+        raise Fault("syntax", f"a comprehension in `deps` goes over a range, list or tuple, not {describe(indices)}")
+    if indices[MAX_UNROLLED:]:
+        raise Fault("unsupported", f"this has more than {MAX_UNROLLED} items, which is the simulator's limit")
+    return indices
 
 
 def construct(frame: Frame, node: ast.AST, head: ast.expr) -> Any:

@@ -1,6 +1,7 @@
 """Which names a function still needs after each statement, so that only those are merged, carried or stored."""
 
 import ast
+from collections.abc import Iterator
 from functools import lru_cache
 
 from harness.ops.registry import SPELLINGS
@@ -8,8 +9,18 @@ from harness.ops.registry import SPELLINGS
 Names = frozenset[str]
 
 
+def _walk(node: ast.AST) -> Iterator[ast.AST]:
+    """As `ast.walk`, without the names that belong to a comprehension."""
+    yield node
+    own = {getattr(clause.target, "id", "") for clause in getattr(node, "generators", ())}
+    for child in ast.iter_child_nodes(node):
+        yield from (each for each in _walk(child) if getattr(each, "id", None) not in own)
+    if isinstance(node, ast.ListComp):  # What it goes over is read outside it.
+        yield from _walk(node.generators[0].iter)
+
+
 def _names(node: ast.AST | None, context: type[ast.expr_context]) -> Names:
-    found = ast.walk(node) if node else ()
+    found = _walk(node) if node else ()
     return frozenset(each.id for each in found if isinstance(each, ast.Name) and isinstance(each.ctx, context))
 
 
@@ -28,7 +39,7 @@ def assigned(body: list[ast.stmt]) -> Names:
     """The names that may be rebound: by assignment, through a subscript, or by an op that updates its operand."""
     updating = {spelling.name for spelling in SPELLINGS.values() if spelling.op.updates}
     changed: list[ast.expr] = []
-    for node in (each for stmt in body for each in ast.walk(stmt)):
+    for node in (each for stmt in body for each in _walk(stmt)):
         if isinstance(node, ast.Name | ast.Subscript) and isinstance(node.ctx, ast.Store):
             changed.append(node.value if isinstance(node, ast.Subscript) else node)
         elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) in updating:

@@ -85,6 +85,7 @@ def slice_(
     clamp: bool = False,
 ) -> Plan:
     source: Any = input
+    valid_shape = valid_shape or None  # `[]` holds its place before a positional `drop_dims`.
     site.same_rank(input, shape=shape, offset=offset, valid_shape=valid_shape)
     kept, pads = _kept_axes(site, shape, drop_dims), pad_value not in (None, PadValue.null)
     if not site.builder.in_kernel:

@@ -141,3 +141,19 @@ class P:
 """
     ran = run_program(parse(text))
     assert (ran["result"] == 4 * ran["x"]).all()
+
+
+@pytest.mark.parametrize(
+    ("clauses", "kind", "words"),
+    [
+        ("for k in range(n[0])", "syntax", ["range(n[0])", "compile time"]),
+        ("for k in range(2) if n[k] > 0", "syntax", ["n[k] > 0", "compile time"]),
+        ("for k in pl.range(2)", "syntax", ["pl.range"]),
+        ("for k in 2", "syntax", ["range, list or tuple"]),
+        ("for k in range(2) for j in range(2)", "syntax", ["one `for`"]),
+        ("for k in range(10**30)", "unsupported", ["16384"]),
+    ],
+)
+def test_in_a_comprehension(clauses, kind, words):
+    body = f"ids = pl.array.create(2, pl.TASK_ID)\ngate = pl.system.task_dummy(deps=[ids[k] {clauses}])  # here"
+    simulate("n: N", body).found(kind, *words, at="here")

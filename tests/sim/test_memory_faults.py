@@ -57,6 +57,11 @@ def test_a_slice_may_hang_over_until_the_missing_part_is_read(rows):
         ran.found("out-of-bounds", "[56:72, 0:32]", at="slice").found("out-of-bounds", at="load")
 
 
+def test_an_empty_valid_shape_narrows_nothing():
+    ran = simulate("x: BIG, y: pl.Out[T]", "with AT):\n    y[:] = pl.slice(x, [16, 32], [8, 0], [], [])")
+    assert ran["y"].equal(ran["x"][8:24])
+
+
 def test_a_negative_slice_fails_at_once():
     simulate(SIGNATURE, "t = pl.slice(x, [16, 32], [n[0], 0])  # here", given={"n": -1}).found(
         "out-of-bounds", at="here"

@@ -34,6 +34,46 @@ def test_order_is_transitive_and_passes_through_a_dummy(runtime):
     program(runtime, body.format("")).found("race", "manual scope")
 
 
+@pytest.mark.parametrize(
+    ("deps", "ordered"),
+    [
+        ("[ids[k] for k in range(4)]", True),
+        ("[ids[k] for k in range(3)]", False),
+        ("[ids[2 * k + 1] for k in (0, 1)]", True),
+        ("[ids[k] for k in range(4) if k % 2]", True),
+        ("[ids[k] for k in range(4) if k % 2 if k < 3]", False),
+        ("[None, [ids[k] for k in range(2, 4)]]", True),
+        ("[ids[k] for k in range(0)]", False),
+    ],
+)
+def test_a_comprehension_gives_just_the_edges_that_it_lists(runtime, deps, ordered):
+    body = f"""
+        ids = pl.array.create(4, pl.TASK_ID)
+        with pl.manual_scope():
+            for k in pl.parallel(3):
+                ids[k] = pl.system.task_dummy(deps=[])
+            a, last = pl.submit(self.copy, x, a)
+            ids[3] = last
+        y, _ = pl.submit(self.copy, a, y, deps={deps})
+        """
+    ran = program(runtime, body)
+    ran.clean() if ordered else ran.found("race", "'a'")
+
+
+@pytest.mark.parametrize("before", ["k = 16", "k = 0\nfor i in pl.range(2):\n    k = k + 8"])
+def test_the_name_of_a_comprehension_is_its_own(runtime, before):
+    body = f"""ids = pl.array.create(2, pl.TASK_ID)
+{before}
+for i in pl.range(1):
+    with AT, deps=[ids[k] for k in range(2)]):
+        pass
+    gate = pl.system.task_dummy(deps=[ids[k] for k in range(2)])
+with AT):
+    y[:] = x[k : k + 16, :]"""
+    ran = program(runtime, body, "x: BIG, y: pl.Out[T]")
+    assert ran["y"].equal(ran["x"][16:32])
+
+
 def test_writes_of_a_manual_scope_are_not_seen_after_it(runtime):
     body = (
         "with pl.manual_scope():\n    a, t = pl.submit(self.copy, x, a)\ny, _ = pl.submit(self.copy, a, y, deps=[{}])"
