@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import ctypes
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -66,7 +66,9 @@ class CheckedProgram:
     """What `kernel.lower` gives: the entry and the kernels that our front end made of it, by name."""
 
     name: str
-    functions: dict[str, Function]
+    functions: dict[str, Function] = field(repr=False)
+    _source: Source | ProgramSource = field(repr=False)
+    _given: Mapping[str, Expr[Any]] = field(repr=False)
 
     def __getattr__(self, name: str) -> Any:
         __tracebackhide__ = True
@@ -80,6 +82,8 @@ class CompiledProgram:
 
     def __init__(self, program: object, given: Mapping[str, Expr[Any]], config: RunConfig) -> None:
         """`given` is what a jit function is specialised on. `config` has only what the compile itself was told."""
+        if isinstance(program, CheckedProgram):
+            program, given = program._source, program._given
         if not isinstance(program, Source | ProgramSource):
             foreign = f"only a @pl.program or a @pl.function can be compiled, not {program!r}"
             raise refusal("unsupported", str(program)) if isinstance(program, Missing) else BadCall(foreign)
@@ -118,7 +122,8 @@ class CompiledProgram:
 
     def _checked(self) -> CheckedProgram:
         built = self._builds[arch_of(self.platform)][0]
-        return CheckedProgram(built.name, {each.name: each for each in (*kernels(built), built.entry)})
+        functions = {each.name: each for each in (*kernels(built), built.entry)}
+        return CheckedProgram(built.name, functions, self.program, self._given)
 
     @entry_point
     def __call__(self, *args: Any, config: RunConfig | None = None) -> Any:

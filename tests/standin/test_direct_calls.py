@@ -142,6 +142,15 @@ def test_lower_checks_and_keeps_nothing():
     assert "dtype" in kinds(raised)
 
 
+def test_what_lower_gives_compiles_and_runs_as_it_was_specialised():
+    lowered, out = scale.lower(X, X, 3.0), torch.zeros_like(X)
+    assert torch.equal(ir.compile(lowered)(X, 3.0), 3 * X)
+    runtime.run(lowered, X, out, 3.0)
+    assert torch.equal(out, 3 * X)
+    with pytest.raises(CaseError, match=r"compiled for by=3\.0"):
+        ir.compile(lowered)(X, 2.0)
+
+
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
