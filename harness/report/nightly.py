@@ -111,7 +111,8 @@ class Nightly:
         workers = ["--dist=load" if remote else "-nauto", "--maxschedchunk=2", "--max-worker-restart=100"]
         reports = [f"--alluredir={self.results}", f"--junitxml={self.scratch / 'junit.xml'}"]
         reports.append(f"--pto-kernel-cov-report={self.out / 'coverage.lcov'}")
-        journal = self._pytest("cases", workers, reports)
+        # Older versions of pytest-benchmark go on timing in xdist's workers, and then drop the times.
+        journal = self._pytest("cases", [*workers, "--benchmark-disable"], reports)
         outcomes = journal.outcomes.values()
         if (compared := sum(outcome.compared for outcome in outcomes)) < self.min_compared:
             self.problems["compared"] = f"--min-compared is {self.min_compared}, and {compared} cases were compared"
