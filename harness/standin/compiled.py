@@ -83,7 +83,7 @@ class CompiledProgram:
     def __init__(self, program: object, given: Mapping[str, Expr[Any]], config: RunConfig) -> None:
         """`given` is what a jit function is specialised on. `config` has only what the compile itself was told."""
         if isinstance(program, CheckedProgram):
-            program, given = program._source, program._given
+            given, program = program._given, program._source
         if not isinstance(program, Source | ProgramSource):
             foreign = f"only a @pl.program or a @pl.function can be compiled, not {program!r}"
             raise refusal("unsupported", str(program)) if isinstance(program, Missing) else BadCall(foreign)
