@@ -32,7 +32,10 @@ def misbehave(fault, pytest_pid):
 
 
 class TestPlanted(PTOTestCase):
-    CASES = [{"name": f"{number:04}-{fault}", "params": {"fault": fault}} for number, fault in enumerate(PLAN)]
+    CASES = [
+        {"name": f"{number:04}-{fault}", "params": {"fault": fault, "first": number == 0}}
+        for number, fault in enumerate(PLAN)
+    ]
 
     def define_tensors(self):
         return [
@@ -47,6 +50,7 @@ class TestPlanted(PTOTestCase):
             with (SHARED / "launches").open("a") as witness:
                 fcntl.flock(witness, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 print(RUN, file=witness, flush=True)
+                (SHARED / f"launched-{RUN}").touch()
                 misbehave(fault, pytest_pid)
                 time.sleep(0.005)
                 torch.add(x, x, out=out)
@@ -54,8 +58,8 @@ class TestPlanted(PTOTestCase):
         return double
 
     def compute_expected(self, tensors, params=None):
-        (SHARED / f"ready-{RUN}").touch()
-        deadline = time.monotonic() + 120
-        while len(list(SHARED.glob("ready-*"))) < RUNS and time.monotonic() < deadline:  # Runs must meet to compete.
+        # To compete, runs must meet with their workers up: none goes past its first case until all have launched.
+        deadline = time.monotonic() + (0 if self.params["first"] else 120)
+        while len(list(SHARED.glob("launched-*"))) < RUNS and time.monotonic() < deadline:
             time.sleep(0.01)
         tensors["out"][:] = 2 * tensors["x"]
