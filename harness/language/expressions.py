@@ -228,7 +228,7 @@ def arguments(frame: Frame, node: ast.Call) -> tuple[list[Any], dict[str, Any]]:
 
 def _dependencies(frame: Frame, node: ast.expr) -> Any:
     """`deps` is the one place where the language takes a comprehension. It is unrolled."""
-    if isinstance(node, ast.List | ast.Tuple):
+    if isinstance(node, ast.List | ast.Tuple) and any(isinstance(each, ast.ListComp) for each in ast.walk(node)):
         return [_dependencies(frame, each.value if isinstance(each, ast.Starred) else each) for each in node.elts]
     if not isinstance(node, ast.ListComp):
         return evaluate(frame, node)

@@ -74,6 +74,17 @@ with AT):
     assert ran["y"].equal(ran["x"][16:32])
 
 
+def test_a_helper_gets_its_own_deps_argument_as_written(runtime):
+    helper = "@pl.function(type=pl.FunctionType.Inline)\ndef second(self, deps):\n    return deps[1]"
+    body = """
+        with pl.manual_scope():
+            a, t = pl.submit(self.copy, x, a)
+            pair = [None, t]
+            y, _ = pl.submit(self.copy, a, y, deps=[self.second(deps=[*pair, None])])
+        """
+    program(runtime, body, kernels=helper).clean()
+
+
 def test_writes_of_a_manual_scope_are_not_seen_after_it(runtime):
     body = (
         "with pl.manual_scope():\n    a, t = pl.submit(self.copy, x, a)\ny, _ = pl.submit(self.copy, a, y, deps=[{}])"
