@@ -1,38 +1,53 @@
 """The edges that the runtimes derive from the tensors that a task is given. Both derive the same ones."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from harness.card.graph import Graph, Task
 from harness.card.memory import View
+from harness.card.parcels import Parcel
 from harness.card.records import Records
 
 
-def look_up(graph: Graph, views: Iterable[View], after: set[Task]) -> None:
-    """Add the tasks that a reader of `views` waits for: their owners, and the writers on record that overlap."""
-    for view in views:
+def look_up(graph: Graph, waited: Iterable[View], others: Iterable[View], after: set[Any]) -> None:
+    """Add the tasks that a task waits for: the owners of its tensors, and the writers on record of those `waited`."""
+    for view in waited:
+        if type(view) is Parcel:
+            after.add(view.owner)
+            after.add(view.producer)
+            continue
         buffer = view.buffer
-        if buffer.owner is not None:
-            after.add(buffer.owner)
+        after.add(buffer.owner)
         if buffer.producer is not None:
             if view.data.size:
                 after.add(buffer.producer)
         elif buffer.records is not None and view.data.size:
-            after |= buffer.records.look_up(view.start, view.data, graph)
+            buffer.records.look_up(view.start, view.data, graph, after)
+    for view in others:
+        after.add(view.owner if type(view) is Parcel else view.buffer.owner)
+    after.discard(None)
 
 
 def record(task: Task, waited: Iterable[View], inouts: Iterable[View], outputs: Iterable[View]) -> int:
-    """Put `task`, which follows what was looked up for `waited`, on record. Returns the change in their number."""
+    """Put `task`, which follows what was looked up, on record. Returns the change in the number of records."""
+    change = 0
     for view in waited:
         view.waiter = task
-    change = 0
     for view in inouts:
-        change += _add(view, task, True)
+        if type(view) is Parcel:
+            change += view.producer is None
+            view.producer = task
+        else:
+            change += _add(view, task, True)
     for view in outputs:
         change += _add(view, task, False)
     return change
 
 
 def _add(view: View, task: Task, replaces: bool) -> int:
+    if type(view) is Parcel and view.producer is None:
+        view.producer = task
+        return 1
     buffer, data = view.buffer, view.data
     if buffer.manual_dep or not data.size:
         return 0

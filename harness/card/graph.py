@@ -93,6 +93,7 @@ class Graph:
     def __init__(self) -> None:
         self._nodes: list[Task] = []
         self._search: _Search | None = None
+        self.has_crowds = False
         self.records = 0  # Writer records that the runtime holds.
 
     def task(self, after: set[Task], launch: Launch | None = None, manual: bool = False) -> Task:
@@ -103,6 +104,7 @@ class Graph:
     def crowd(self, members: Iterable[Task]) -> Crowd:
         crowd = Crowd(len(self._nodes) + 1, set(members))
         self._nodes.append(crowd)
+        self.has_crowds = True
         return crowd
 
     def release(self) -> None:

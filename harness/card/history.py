@@ -43,7 +43,7 @@ SEVERAL = Agent(Task(0, set(), None))
 class History:
     """The accesses to one buffer. `storer` and `reader` follow all the stores and all the reads, or are `SEVERAL`."""
 
-    __slots__ = ("_indexes", "logs", "readable", "reader", "size", "storer", "writes_before_add")
+    __slots__ = ("_indexes", "logs", "readable", "reader", "size", "sound", "storer", "writes_before_add")
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -51,6 +51,7 @@ class History:
         self.storer: Agent | None = None
         self.reader: Agent | None = None
         self.readable: tuple[Task, bool] | None = None  # The last question to which `follows_all` said yes for stores.
+        self.sound: Access | None = None  # The last access, if it is a write that races with none. No index has it yet.
         self.writes_before_add: list[int] = []  # How long the log of writes was at each add.
         self._indexes: dict[int, tuple[_Settled, _Map]] | None = None
 

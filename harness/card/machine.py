@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -16,24 +17,24 @@ from harness.card.cluster import CORES, Cluster, meeting
 from harness.card.graph import Agent, Graph, Task, count_edges
 from harness.card.history import READ, Where
 from harness.card.jobs import FreeCores, Job, Kernel, Parts
-from harness.card.memory import Buffer, View
+from harness.card.memory import View
+from harness.card.parcels import LARGEST_PARCEL, Blueprint, Parcel
 from harness.card.races import Races
-from harness.card.rings import HEAP_UNIT, Rings
+from harness.card.rings import HEAP_UNIT, Rings, Slot
 from harness.card.scheduler import Deadlock, Process, Scheduler
 from harness.card.values import Extents, Fault, TileValue
 from harness.core.finding import Finding
 from harness.ir.arch import ARCHITECTURES
-from harness.ir.nodes import Allocate, Launch, Loc
+from harness.ir.nodes import Launch, Loc
 from harness.ir.placement import LANES
 
 MAX_TASKS = 4_000_000
 MAX_BLOCKS = 32_767
 MAX_TENSOR_BYTES = 16 << 30
 
-Slot = tuple[list[int], int]
 
-
-class Submission(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Submission:
     """What is known of a `Launch` before the run."""
 
     launch: Launch
@@ -49,6 +50,7 @@ class Machine:
         self.rings, self.graph, self.audience = rings, graph, audience
         self.all_rings = [rings]  # With several cards, each dispatch has its own.
         self.tells_accesses = "accessed" in audience.events
+        self.makes_parcels = False
         self.races: Races | Caches = Races(self.graph)  # Who is told of the running kernel's accesses.
         self.clusters = ARCHITECTURES[arch].clusters
         self.scheduler, self.free = Scheduler(), FreeCores(self.clusters, 2 * self.clusters)
@@ -60,7 +62,7 @@ class Machine:
         self.core: Process | None = None
         self.shared: dict[Any, Any] = {}  # Of the running launch: pipes, events and barriers.
         self.stuck: list[Finding] = []  # Waits inside its mixed kernels that nothing has ended.
-        self.slot: Slot = [], 0  # That of the newest task.
+        self.slot: Slot = [0], 0  # That of the newest task.
         self._host: Task | None = None  # The orchestrator's last wait, which every later task follows.
 
     def report(self, finding: Finding) -> None:
@@ -87,18 +89,22 @@ class Machine:
             raise Fault("unsupported", f"the case submits more than {MAX_TASKS} tasks, which is the simulator's limit")
         return self.rings.admit(loc, depth, fan_in)
 
-    def allocate(
-        self, slot: Slot, owner: Task | None, node: Allocate, dtype: np.dtype[Any], shape: Extents, origin: int
-    ) -> View:
-        size = math.prod(shape) * dtype.itemsize
+    def allocate(self, slot: Slot, owner: Task | None, blueprint: Blueprint, shape: Extents) -> View:
+        if heap_bytes := blueprint.heap_bytes.get(shape):
+            slot[0][slot[1]] += heap_bytes
+            return Parcel(blueprint, shape, owner)
+        node, size = blueprint.node, math.prod(shape) * blueprint.dtype.itemsize
         if min(shape) < 0:
             raise Fault("out-of-bounds", f"a tensor cannot have the shape {list(shape)}")
         if size > MAX_TENSOR_BYTES:
             limit = f"the simulator's limit is {MAX_TENSOR_BYTES >> 30} GiB a tensor"
             raise Fault("unsupported", f"a tensor of shape {list(shape)} takes {size} bytes, and {limit}")
-        slot[0][slot[1]] += -(-size // HEAP_UNIT) * HEAP_UNIT
-        buffer = Buffer(node.result.name or "a kernel's result", np.zeros(shape, dtype), origin)
-        buffer.owner, buffer.manual_dep = owner, node.manual_dep
+        heap_bytes = -(-size // HEAP_UNIT) * HEAP_UNIT
+        slot[0][slot[1]] += heap_bytes
+        if self.makes_parcels and 0 < size <= LARGEST_PARCEL and node.fill is None and not node.manual_dep:
+            blueprint.heap_bytes[shape] = heap_bytes
+            return Parcel(blueprint, shape, owner)
+        buffer = blueprint.buffer(np.zeros(shape, blueprint.dtype), owner)
         if node.fill is not None:
             if self.rings.whole_graph:
                 raise Fault("unsupported", "host_build_graph cannot fill what it allocates: clear it in a kernel")
@@ -110,31 +116,28 @@ class Machine:
         self,
         submission: Submission,
         deps: Iterable[Any],
-        inputs: tuple[View, ...],
+        waited: tuple[View, ...],
         inouts: tuple[View, ...],
         outputs: tuple[View, ...],
-        untracked: tuple[View, ...],
+        unwaited: tuple[View, ...],
     ) -> Task:
-        """Make a task, with the edges that the runtime gives it, and make it the one that is running."""
-        launch, depth, manual, cores = submission
+        """Make a task, with the edges that the runtime gives it, and make it the one that is running.
+
+        `waited` are its inputs and `inouts`, and `unwaited` its other tensors. In a manual scope it is given none.
+        """
         graph = self.graph
         after: set[Any] = set()
         for dep in deps:
             after.update(dep) if type(dep) is tuple else after.add(dep)
-        if not manual:
-            edges.look_up(graph, inputs + inouts, after)
-            for view in outputs + untracked:
-                after.add(view.buffer.owner)
-        after.discard(None)
-        fan_in = count_edges(after)
+        edges.look_up(graph, waited, unwaited, after)
+        fan_in = count_edges(after) if graph.has_crowds else len(after)
         if self._host:
             after.add(self._host)
-        task = graph.task(after, launch, manual)
-        if not manual:
-            graph.records += edges.record(task, inputs + inouts, inouts, outputs)
-        self.slot = self.admit(launch.loc, depth, fan_in)
+        task = graph.task(after, submission.launch, submission.manual)
+        graph.records += edges.record(task, waited, inouts, outputs)
+        self.slot = self.admit(submission.launch.loc, submission.depth, fan_in)
         if self.rings.whole_graph:
-            self.rings.ready[task.level, cores] += 1
+            self.rings.ready[task.level, submission.cores] += 1
         self.agent = Agent(task)
         return task
 
@@ -150,6 +153,9 @@ class Machine:
         job = Job(self, self.agent.task, launch, blocks, parts)
         if isinstance(self.races, Races) and any(kernel.has_barrier for kernel, _ in parts):
             job.judge = Caches(self.races, self.graph)
+            for argument in (each for _, arguments in parts for each in arguments):
+                if type(argument) is Parcel:  # It would tell the judge nothing.
+                    argument.unpacked()
         return job
 
     def run_blocks(self, launch: Launch, blocks: int, *parts: tuple[Kernel, tuple[Any, ...]]) -> None:
@@ -229,7 +235,7 @@ class Machine:
     def write_on_host(self, view: View, site: Where) -> None:
         """A write also waits for the readers of what a task produced."""
         after: set[Task] = set()
-        edges.look_up(self.graph, [view], after)
+        edges.look_up(self.graph, [view], (), after)
         history = view.buffer.history
         if after and history and history.logs[READ]:
             host = Agent(self._host or self.graph.task(set()))
@@ -238,7 +244,7 @@ class Machine:
         self._wait_on_host(view, after)
 
     def _wait_on_host(self, view: View, after: set[Task]) -> None:
-        edges.look_up(self.graph, [view], after)
+        edges.look_up(self.graph, [view], (), after)
         if after and self.rings.whole_graph:
             raise Fault(
                 "race",

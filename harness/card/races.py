@@ -48,6 +48,13 @@ def _one_block(first: Agent, second: Agent) -> bool:
     return first.task is second.task and first.block == second.block
 
 
+def _repeats(earlier: Access, later: Access) -> bool:
+    """Whether `later`, which starts where `earlier` does, has the same bytes and directly follows it."""
+    first, old, second, new = earlier[0], earlier[3], later[0], later[3]
+    follows = first is second or first.task in second.task.after
+    return follows and old.shape == new.shape and old.strides == new.strides and old.itemsize == new.itemsize
+
+
 def _changes_nothing(view: View, stored: Stored) -> bool:
     (data, undef), before = stored, view.origins()
     was_defined, is_defined = (True if origins is None else origins == 0 for origins in (before, undef))
@@ -121,6 +128,7 @@ class Races:
                     self._check(view, history, agent, site, READ)
         if reader is not agent:
             history.reader = agent if reader is None or reader.task in task.after else SEVERAL
+        history.sound = None
         history.logs[READ].append((agent, site, view.start, view.data, False))
 
     def write(self, view: View, history: History, agent: Agent, site: Where, data: Data, undef: Data | None) -> None:
@@ -143,30 +151,39 @@ class Races:
             self._store(View(view.buffer, memory[start : start + CACHE_LINE], start), history, agent, site, LINE, None)
 
     def _store(self, view: View, history: History, agent: Agent, site: Where, does: int, stored: Stored | None) -> None:
-        storer, reader, task = history.storer, history.reader, agent.task
-        if not view.data.size:
+        storer, reader, task, data = history.storer, history.reader, agent.task, view.data
+        if not data.size:
             return
+        access = agent, site, view.start, data, view.writer is task
         if (storer is None or storer is agent or storer.task in task.after) and (
             reader is None or reader is agent or reader.task in task.after
         ):
-            history.storer, history.reader = agent, None
+            history.storer, history.reader, history.sound = agent, None, None
         else:
-            self._check(view, history, agent, site, does, stored)
+            last = history.sound
+            if does == WRITE and last and last[2] == view.start and _repeats(last, access):
+                history.logs[WRITE].pop()  # Whatever races with that one races with this one too.
+                history.sound = access
+            else:
+                is_sound = self._check(view, history, agent, site, does, stored)
+                history.sound = access if is_sound and does == WRITE else None
             history.storer = agent if storer is None or storer is agent else SEVERAL
         history.readable = None
-        history.logs[does].append((agent, site, view.start, view.data, view.writer is task))
+        history.logs[does].append(access)
         if does == ADD:
             history.writes_before_add.append(len(history.logs[WRITE]))
 
     def _check(
         self, view: View, history: History, agent: Agent, site: Where, does: int, stored: Stored | None = None
-    ) -> None:
-        waited = view.waiter is agent.task
+    ) -> bool:
+        """Whether the access follows all its rivals."""
+        waited, is_sound = view.waiter is agent.task, True
         for did in _RIVALS[does]:
             if not history.logs[did]:
                 continue
             reported, same_values = 0, None
             for earlier in history.unordered(did, self._graph, agent, view.start, view.data, waited):
+                is_sound = False
                 if same_values is None:
                     same_values = stored is not None and _changes_nothing(view, stored)
                 severity = _severity(earlier[0], did, agent, same_values)
@@ -175,6 +192,7 @@ class Races:
                     reported += 1
                 if reported == self.reported:
                     break
+        return is_sound
 
     def unordered(
         self, view: View, earlier: Access, did: int, agent: Agent, site: Where, does: int, severity: Severity

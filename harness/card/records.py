@@ -143,14 +143,16 @@ class Records:
         self._repeated: tuple[object, ...] | None = None  # The window of the only unfiled record, if it is an in-out's.
         self._beside: set[Task] | None = None  # What the trees have for that window.
 
-    def look_up(self, start: int, data: Data, graph: Graph) -> set[Task]:
-        """The tasks that the runtime takes to write some of `data`, which is `start` bytes into the buffer."""
+    def look_up(self, start: int, data: Data, graph: Graph, after: set[Task]) -> None:
+        """Add the tasks that the runtime takes to write some of `data`, which is `start` bytes into the buffer."""
         if self._repeated != (start, data.shape, data.strides):
             self._file()
-            return self._filed_writers(start, data, graph)
+            after |= self._filed_writers(start, data, graph)
+            return
         if self._beside is None:
             self._beside = self._filed_writers(start, data, graph)
-        return {*self._beside, self._unfiled[0][2]}
+        after |= self._beside
+        after.add(self._unfiled[0][2])
 
     def add(self, start: int, data: Data, task: Task, replaces: bool) -> int:
         """Put `task` on record, and return the change in the number of records. An in-out `replaces` what it covers."""

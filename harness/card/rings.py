@@ -8,9 +8,11 @@ scope is still live. What fails even then is an error. What depends on timing is
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from harness.card.values import Data
 from harness.core.finding import Finding
 from harness.core.rings import RING_COUNT, RingSizes
 from harness.ir.nodes import Loc
@@ -21,34 +23,42 @@ GRAPH_FAN_IN = 128
 GRAPH_READY_QUEUE = 8192
 
 
-@dataclass
-class Ring:
-    """For each task in order: where it was submitted, its heap bytes, its edges, and the oldest task still live."""
+Slot = tuple[list[Any], int]  # Where to add the heap bytes of a task.
 
-    places: list[Loc] = field(default_factory=list)
-    heap: list[int] = field(default_factory=list)
-    edges: list[int] = field(default_factory=list)
-    oldest: list[int] = field(default_factory=list)
+
+@dataclass(slots=True)
+class _Queue:
+    """Four entries for each task in turn: its heap bytes, its edges, the first entry that is still live, its `Loc`."""
+
+    entries: list[Any] = field(default_factory=list)
     held_from: int = 0
-    held_by: int = -1  # The depth of the open scope that holds task `held_from`, or -1.
+    held_by: int = -1  # The depth of the open scope that holds the task at `held_from`, or -1.
+
+
+class Ring:
+    """The entries of a queue, as columns."""
+
+    def __init__(self, entries: list[Any]) -> None:
+        self.heap, self.edges, held_from = (np.array(entries[column::4], np.int64) for column in range(3))
+        self.oldest = held_from // 4
+        self.places: list[Loc] = entries[3::4]
+
+    def live(self, amounts: Data | int) -> Data:
+        """At each submit, the sum of `amounts` over the live tasks."""
+        running = np.concatenate([[0], np.cumsum(np.broadcast_to(amounts, self.heap.shape))])
+        totals: Data = running[1:] - running[self.oldest]
+        return totals
 
 
 def _power_of_two(least: int) -> int:
     return max(4, 1 << (least - 1).bit_length())
 
 
-def _live_totals(ring: Ring, amounts: list[int]) -> list[int]:
-    """At each submit, the sum of `amounts` over the live tasks."""
-    running = np.cumsum([0, *amounts])
-    totals: list[int] = (running[1:] - running[ring.oldest]).tolist()
-    return totals
-
-
 def _heap_stalls_at(ring: Ring, size: int) -> int | None:
     """The first task whose block finds no room. A block never straddles the end, nor closes the gap after a wrap."""
     live: deque[tuple[int, int]] = deque()
     top = tail = 0
-    for task, (block, oldest) in enumerate(zip(ring.heap, ring.oldest, strict=True)):
+    for task, (block, oldest) in enumerate(zip(ring.heap.tolist(), ring.oldest.tolist(), strict=True)):
         while live and live[0][0] < oldest:
             tail = live.popleft()[1]
         if not block:
@@ -70,7 +80,7 @@ def _heap_stalls_at(ring: Ring, size: int) -> int | None:
 
 def _least_heap(ring: Ring, floor: int) -> int:
     """Blocks are whole units, so only whole units matter. Twice the live bytes and two blocks are always enough."""
-    enough = 2 * (floor + max(ring.heap))
+    enough = 2 * (floor + int(ring.heap.max()))
     step = max(HEAP_UNIT, (enough - floor) // 256 // HEAP_UNIT * HEAP_UNIT)
     size = next((size for size in range(floor, enough, step) if _heap_stalls_at(ring, size) is None), enough)
     while step > HEAP_UNIT:
@@ -84,46 +94,41 @@ class Rings:
     def __init__(self, runtime: str, sizes: RingSizes) -> None:
         self.runtime, self.sizes = runtime, sizes
         self.whole_graph = runtime == "host_build_graph"
-        self.rings = [Ring() for _ in range(1 if self.whole_graph else RING_COUNT)]
+        self._queues = [_Queue() for _ in range(1 if self.whole_graph else RING_COUNT)]
         self.ready: Counter[tuple[int, str]] = Counter()  # Tasks by their depth in the graph and their kind of core.
-        self._last = len(self.rings) - 1
+        self._last = len(self._queues) - 1
 
     def open_scope(self, depth: int) -> None:
         """Whichever scope was open at this depth has closed."""
-        ring = self.rings[min(depth, self._last)]
-        if ring.held_by >= depth and not self.whole_graph:
-            ring.held_by = -1
+        queue = self._queues[depth if depth < self._last else self._last]
+        if queue.held_by >= depth and not self.whole_graph:
+            queue.held_by = -1
 
-    def admit(self, loc: Loc, depth: int, edges: int) -> tuple[list[int], int]:
-        """Give a task a slot. Returns where to add its heap bytes."""
-        ring = self.rings[depth if depth < self._last else self._last]
-        index = len(ring.heap)
-        if ring.held_by < 0 or (ring.held_by > depth and not self.whole_graph):
-            ring.held_from, ring.held_by = index, depth
-        ring.places.append(loc)
-        ring.heap.append(0)
-        ring.edges.append(edges)
-        ring.oldest.append(ring.held_from)
-        return ring.heap, index
+    def admit(self, loc: Loc, depth: int, edges: int) -> Slot:
+        queue = self._queues[depth if depth < self._last else self._last]
+        entries = queue.entries
+        start = len(entries)
+        if queue.held_by < 0 or (queue.held_by > depth and not self.whole_graph):
+            queue.held_from, queue.held_by = start, depth
+        entries += 0, edges, queue.held_from, loc
+        return entries, start
+
+    def _used(self) -> Iterator[tuple[int, Ring]]:
+        return ((number, Ring(queue.entries)) for number, queue in enumerate(self._queues) if queue.entries)
 
     def peaks(self) -> dict[str, tuple[int, int]]:
         """The most tasks and heap bytes that each ring must hold at once however fast the kernels are, and its size."""
         found = {}
-        for number, ring in enumerate(self.rings):
-            if ring.places:
-                found[f"ring {number} tasks"] = (
-                    max(_live_totals(ring, [1] * len(ring.places))),
-                    self.sizes.task_window[number],
-                )
-            if any(ring.heap):
-                found[f"ring {number} heap bytes"] = max(_live_totals(ring, ring.heap)), self.sizes.heap[number]
+        for number, ring in self._used():
+            found[f"ring {number} tasks"] = int(ring.live(1).max()), self.sizes.task_window[number]
+            if ring.heap.any():
+                found[f"ring {number} heap bytes"] = int(ring.live(ring.heap).max()), self.sizes.heap[number]
         return found
 
     def findings(self, records: int, entry: Loc) -> Iterator[Finding]:
         yield from self.sizes.findings
-        for number, ring in enumerate(self.rings):
-            if ring.places:
-                yield from self._exhausted(number, ring)
+        for number, ring in self._used():
+            yield from self._exhausted(number, ring)
         if not self.whole_graph:
             return
         if records > WRITER_RECORDS:
@@ -141,18 +146,18 @@ class Rings:
         name = self.runtime if self.whole_graph else f"ring {number} of {self.runtime}"
         why = "the whole graph must fit at once" if self.whole_graph else "nothing retires until its scope closes"
 
-        def first_past(totals: list[int], limit: int) -> Loc:
-            return next(place for place, total in zip(ring.places, totals, strict=True) if total > limit)
+        def first_past(totals: Data, limit: int) -> Loc:
+            return ring.places[int(np.argmax(totals > limit))]
 
         window, spare = self.sizes.task_window[number], 0 if self.whole_graph else 1
-        tasks = [task - oldest + 1 for task, oldest in enumerate(ring.oldest)]
-        if max(tasks) + spare > window:
-            message = f"the task window of {name} ran out: it is {window}, {max(tasks)} tasks are live, and {why}"
-            advice = f"Set ring_task_window to {_power_of_two(max(tasks) + spare)}"
+        tasks = ring.live(1)
+        if tasks.max() + spare > window:
+            message = f"the task window of {name} ran out: it is {window}, {tasks.max()} tasks are live, and {why}"
+            advice = f"Set ring_task_window to {_power_of_two(int(tasks.max()) + spare)}"
             yield first_past(tasks, window - spare).finding("ring", f"{message}. {advice}")
 
-        heap, live = self.sizes.heap[number], max(_live_totals(ring, ring.heap))
-        stall = _heap_stalls_at(ring, heap) if 2 * (live + max(ring.heap)) > heap else None
+        heap, live = self.sizes.heap[number], int(ring.live(ring.heap).max())
+        stall = _heap_stalls_at(ring, heap) if 2 * (live + ring.heap.max()) > heap else None
         if stall is not None:
             least = live if self.whole_graph else _least_heap(ring, live)
             message = f"the heap of {name} ran out: it has {heap} bytes, {live} are live, and {why}"
@@ -160,12 +165,12 @@ class Rings:
             yield ring.places[stall].finding("ring", f"{message}. {advice}")
 
         if self.whole_graph:
-            if max(ring.edges) > GRAPH_FAN_IN:
-                message = f"a task waits for {max(ring.edges)} others, and {name} allows {GRAPH_FAN_IN}"
+            if ring.edges.max() > GRAPH_FAN_IN:
+                message = f"a task waits for {ring.edges.max()} others, and {name} allows {GRAPH_FAN_IN}"
                 advice = "Join them in groups with pl.system.task_dummy"
                 yield first_past(ring.edges, GRAPH_FAN_IN).finding("ring", f"{message}. {advice}")
             return
-        pool, edges = self.sizes.dep_pool[number], _live_totals(ring, ring.edges)
-        if max(edges) > pool:
-            message = f"the dependency pool of {name} runs out if the kernels lag: it is {pool}, for {max(edges)} edges"
-            yield first_past(edges, pool).finding("ring", f"{message}. Set ring_dep_pool to {max(edges)}", "warning")
+        pool, edges = self.sizes.dep_pool[number], ring.live(ring.edges)
+        if (most := edges.max()) > pool:
+            message = f"the dependency pool of {name} runs out if the kernels lag: it is {pool}, for {most} edges"
+            yield first_past(edges, pool).finding("ring", f"{message}. Set ring_dep_pool to {most}", "warning")

@@ -9,8 +9,8 @@ Undefined memory is tracked by *origin*: 0 for a defined element, else a number 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import gt
 from typing import Any, NoReturn
@@ -255,10 +255,18 @@ class Shortcut:
 
     general: Callable[..., Any]
     plain: Callable[..., Any]
-    source: str = "{call}"  # Python that gives what `plain` does, from the inputs {0}, {1}... or from its `call`.
+    # The quicker form, as Python of the inputs {0}, {1}..., the machine `m`, `constants`, and a `call` of `plain`.
+    source: str = "{call}"
+    constants: Mapping[str, object] = field(default_factory=dict)
 
     def __call__(self, *inputs: Any) -> Any:
         return self.general(*inputs)
+
+
+def inline(run: Callable[..., Any], source: str, **constants: object) -> Shortcut:
+    """`run`, which lowered code writes out as `source`. A call costs more than most small ops do."""
+    general, plain = (run.general, run.plain) if isinstance(run, Shortcut) else (run, run)
+    return Shortcut(general, plain, source, constants)
 
 
 def either(plain: Callable[..., Any], tracked: Callable[..., Any]) -> Callable[..., Any]:

@@ -22,7 +22,7 @@ from harness.card.births import Origins
 from harness.card.memory import Buffer, View
 from harness.card.values import Data, Fault, Partial, corner, track
 from harness.debug.addresses import addresses, on_host, span
-from harness.debug.tape import Ref, Step, Tape, accumulates_in_window
+from harness.debug.tape import Ref, Step, Tape
 from harness.ir.flow import flow_of
 from harness.ir.nodes import Apply, Loc
 from harness.ir.op import Unit
@@ -142,7 +142,7 @@ class Dependence:
         )
         with np.errstate(all="ignore"):
             result = self._meaning(stmt)(*[machine] * stmt.effects.machine, *inputs)
-        return [*(result if len(stmt.results) > 1 else [result]), *inputs[: accumulates_in_window(stmt)]]
+        return [*(result if len(stmt.results) > 1 else [result]), *inputs[: stmt.effects.changes_a_tile]]
 
     def _find_meaning(self, stmt: Apply) -> Callable[..., Any]:
         return plan_of(stmt, self.tape.program.arch, flow_of(self.tape.function_of[stmt]), _NoOrigins()).run

@@ -16,7 +16,7 @@ from harness.debug.addresses import addresses
 from harness.debug.ancestry import Ancestry, Element, Index, Visit, most_telling
 from harness.debug.dependence import Initial, Part, is_tile
 from harness.debug.position import show_loops
-from harness.debug.tape import Step, accumulates_in_window
+from harness.debug.tape import Step
 from harness.ir.nodes import Apply, Loc
 from harness.ir.op import Unit
 
@@ -62,7 +62,7 @@ def _last_times(ancestry: Ancestry) -> list[_Shown]:
 def _leaves_alone(visit: Visit) -> bool:
     """It is a product into one window of a tile, and these elements lie in the rest of that tile."""
     of_tiles = [part.position for part in visit.parts if isinstance(part, Part) and part.data.ndim]
-    return accumulates_in_window(visit.step.stmt) and visit.which == 1 and of_tiles == [0]
+    return visit.step.stmt.effects.changes_a_tile and visit.which == 1 and of_tiles == [0]
 
 
 def _is_plumbing(stmt: Apply) -> bool:

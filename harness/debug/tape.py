@@ -15,7 +15,7 @@ from harness.debug.addresses import on_host
 from harness.debug.position import Moment, now
 from harness.debug.steps import Event
 from harness.ir.nodes import Apply, Call, Copy, Expr, Function, Launch, Program, Return, Var
-from harness.ir.op import Trait, Unit
+from harness.ir.op import Trait
 from harness.ir.signals import Transfer
 from harness.ir.types import TileType
 from harness.ir.walk import functions, walk
@@ -50,11 +50,6 @@ class Step:
     def written(self, which: int) -> View | None:
         position = which - (len(self.values) - len(self.writes))
         return self.writes[position] if position >= 0 else None
-
-
-def accumulates_in_window(stmt: Apply) -> bool:
-    """Such a product takes the tile that its accumulator is a window of, and the offsets, as its first inputs."""
-    return stmt.op.unit is Unit.CUBE and isinstance(stmt.inputs[1], tuple)
 
 
 def _has_identity(value: Any) -> bool:
@@ -111,7 +106,7 @@ class Tape:
         if not (results or accesses):
             return
         writes = [on_host(view) for access, view, _ in accesses if access != "read"]
-        own = [*results, *inputs[: accumulates_in_window(stmt)]]
+        own = [*results, *inputs[: stmt.effects.changes_a_tile]]
         if not (accesses or received) and all(self._source_of(value) for value in own):
             return  # It only hands on a value that another op made.
         step = Step(

@@ -154,13 +154,17 @@ class _Unjudged(Listener):
     """
 
     def started(self, machine: Machine, program: Program) -> None:
-        def submit(submission: Submission, *_: Any) -> Task:
-            machine.agent = Agent(machine.graph.task(set(), submission.launch))
-            return machine.agent.task
-
         machine.races = _NoRaces(machine.graph)
-        if type(machine) is Machine:
-            machine.submit, machine.slot = submit, ([0], 0)  # type: ignore[assignment,method-assign]
+        if type(machine) is not Machine:
+            return
+        agent = Agent(machine.graph.task(set()))
+        agent.task.after.add(agent.task)  # One task, which follows itself, stands for them all.
+
+        def submit(submission: Submission, *_: Any) -> Task:
+            machine.agent, agent.task.launch = agent, submission.launch
+            return agent.task
+
+        machine.submit = submit  # type: ignore[assignment,method-assign]
 
 
 @dataclass

@@ -88,6 +88,7 @@ class Effects:
     waits: bool = False  # It may have to wait for another core.
     signal: Signal | None = None  # What it does to a pipe or a barrier.
     spoils: Expr[Any] | None = None  # An operand, other than its scratch tile, that the instruction overwrites.
+    changes_a_tile: bool = False  # It accumulates in place into its first input, at the offsets that are its second.
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cache, reduce
 from itertools import pairwise
+from operator import methodcaller
 from typing import Any
 
 import ml_dtypes
@@ -159,7 +160,7 @@ def conversion(source: DataType, target: DataType, mode: str) -> Convert:
     """What `definition` gives, as quickly as it can be had."""
     defined, dtype = definition(source, target, mode), NUMPY[target]
     if (source, target) == (DataType.BF16, DataType.FP32):
-        return lambda data: data.astype(dtype)
+        return methodcaller("astype", dtype)
     if source.get_bit() <= 16:
         return by_table(source, defined)
     if source is DataType.FP32 and target.is_float():

@@ -7,7 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from harness.card.values import Data, Extents, Fault, Partial, TileValue, box, either, embed, lean, repeated, track
+from harness.card.values import (
+    Data,
+    Extents,
+    Fault,
+    Partial,
+    TileValue,
+    box,
+    either,
+    embed,
+    inline,
+    lean,
+    repeated,
+    track,
+)
 from harness.core.dtypes import DataType
 from harness.ir.enums import MemorySpace
 from harness.ir.nodes import Expr
@@ -30,26 +43,27 @@ CUBE = dtypes("FP16 BF16 FP32 INT8", a5="FP8E4M3FN FP8E5M2")
 
 
 _EXACT_DEPTH = 1024  # FP32 holds every sum of this many products of INT8.
+_PACKED_QUICKLY = 16384  # BLAS is slow to pack a wide, transposed right operand with more elements than this.
+_FP32, _FP64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
-def _multiply(a: Data, b: Data) -> Data:
-    """Integers go through floats too, which is far quicker than NumPy's integer product."""
-    if a.dtype.kind != "i":
-        return _multiply_floats(a, b)
+def _multiply_integers(a: Data, b: Data) -> Data:
+    """They go through floats, which is far quicker than NumPy's integer product."""
     if a.shape[-1] <= _EXACT_DEPTH:
         return _multiply_floats(a, b).astype(np.int32)
     half = a.shape[-1] // 2
-    total: Data = _multiply(a[..., :half], b[..., :half, :]) + _multiply(a[..., half:], b[..., half:, :])
+    first, second = (a[..., :half], b[..., :half, :]), (a[..., half:], b[..., half:, :])
+    total: Data = _multiply_integers(*first) + _multiply_integers(*second)
     return total
 
 
 def _multiply_floats(a: Data, b: Data) -> Data:
-    dtype = np.float64 if a.itemsize == 8 else np.float32  # FP64 comes only from a wide run.
-    a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
+    dtype = _FP64 if a.itemsize == 8 else _FP32  # FP64 comes only from a wide run.
+    a, b = np.asarray(a, dtype), np.asarray(b, dtype)
     product: Data
     if a.ndim != 2 or b.ndim != 2:
         product = a @ b
-    elif b.flags.f_contiguous and len(a) * 2 <= b.shape[1]:  # BLAS is slow to pack a wide, transposed `b`.
+    elif b.size > _PACKED_QUICKLY and b.flags.f_contiguous and len(a) * 2 <= b.shape[1]:
         product = b.T.dot(a.T).T.copy()
     else:
         product = a.dot(b)
@@ -90,16 +104,16 @@ def product(
         if addend.type.shape[-2:] != ((1, shape[-1]) if bias else shape[-2:]):
             site.fail(f"cannot add {addend.type} to a product of shape {list(shape)}")
         shape = np.broadcast_shapes(shape, addend.type.shape)
-    origin = site.origin()
+    origin, multiply = site.origin(), _multiply_floats if dtype.is_float() else _multiply_integers
 
     def plain(left: Data, right: Data, extra: Data | None, fresh: Any) -> Data:
-        data = _multiply(left, right)
+        data = multiply(left, right)
         return data if extra is None else data + (0 if fresh else extra)
 
     def tracked(left: Partial, right: Partial, extra: Partial | None, fresh: Any) -> TileValue:
         (rows, depth), columns = left.valid[-2:], right.valid[-1]
         across, down = (..., slice(rows), slice(depth)), (..., slice(depth), slice(columns))
-        data = _multiply(left.data[across], right.data[down])
+        data = multiply(left.data[across], right.data[down])
         undef = np.maximum(_worst(left.undef[across], -1), _worst(right.undef[down], -2))
         if extra is None or fresh:
             return embed(data.reshape(*shape[:-2], rows, columns), undef, shape, origin)
@@ -114,7 +128,9 @@ def product(
 
     alias = None if bias else addend
     type = site.tile(dtype, shape, MemorySpace.Acc)
-    return Plan(type, either(plain, tracked), [lhs, rhs, addend, overwrite], alias=alias)
+    run = either(plain, tracked)
+    run = inline(run, "{multiply}({0}, {1})", multiply=multiply) if addend is None else run
+    return Plan(type, run, [lhs, rhs, addend, overwrite], alias=alias)
 
 
 def _oriented(site: Site, tile: Tile, transpose: bool) -> Tile:
@@ -184,7 +200,8 @@ def _through_window(site: Site, plan: Plan, acc: Any) -> Plan:
         target.data[where], target.undef[where] = data, undef
         return result
 
-    return replace(plan, run=run, inputs=[source.effects.alias, source.operand(OperandRole.OFFSET), *plan.inputs])
+    inputs = [source.effects.alias, source.operand(OperandRole.OFFSET), *plan.inputs]
+    return replace(plan, run=run, inputs=inputs, changes_a_tile=True)
 
 
 @op("pl.matmul_bias tile.matmul_bias", CUBE, unit=Unit.CUBE)

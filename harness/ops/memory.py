@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from operator import lt
 from typing import Any
 
 import numpy as np
@@ -18,12 +17,14 @@ from harness.card.values import (
     Fault,
     Partial,
     Poison,
+    Shortcut,
     TileValue,
     check_box,
     check_valid,
     copied,
     either,
     embed,
+    inline,
     paste,
     settle,
     track,
@@ -151,6 +152,18 @@ def full(site: Site, shape: Shape, dtype: DataType, value: Scalar) -> Plan:
 op("tile.full", traits=Trait.FILLS)(full)
 
 
+def _may_be_whole(tensor: Tensor, offsets: Offsets, shape: Extents) -> bool:
+    same_rank = len(tensor.type.shape) == len(shape)
+    fits = same_rank and all(extent in (None, wanted) for extent, wanted in zip(tensor.type.shape, shape, strict=True))
+    return fits and all(constant(offset) == 0 for offset in offsets)
+
+
+def _is_whole(position: int, shape: Extents) -> str:
+    """Source that tests whether a tile of `shape` is all of the view which is this input."""
+    view = f"{{{position}}}"
+    return f"{view}.shape == {shape} and {view}.valid is None and {view}.excess is None"
+
+
 def fetch(
     site: Site,
     tensor: Tensor,
@@ -164,11 +177,8 @@ def fetch(
     site.same_rank(tensor, offsets=offsets, shape=shape, valid_shape=valid_shape)
     origin = site.origin(f"{site.name} does not fill what is outside its valid region")
     beyond = site.origin(f"{site.name} reads past the end of its tensor")
-    start = (0,) * len(shape)
 
     def run(machine: Machine, view: View, at: Extents, wanted: Extents | None) -> TileValue:
-        if at == start and view.shape == shape and wanted is view.valid is None and view.excess is None:
-            return view.read(machine, site)
         valid = shape if wanted is None or wanted == shape else check_valid(wanted, shape)
         try:
             if clamp or view.valid is not None:
@@ -183,7 +193,9 @@ def fetch(
         return embed(part.data, part.undef, shape, origin)
 
     type = site.tile(tensor.type.dtype, shape, space)
-    return Plan(type, run, [tensor, offsets, valid_shape], machine=True, reads=[tensor])
+    is_whole = _may_be_whole(tensor, offsets, shape) and valid_shape is None
+    read_whole = inline(run, f"{{0}}.read(m, {{site}}) if {_is_whole(0, shape)} else {{call}}", site=site)
+    return Plan(type, read_whole if is_whole else run, [tensor, offsets, valid_shape], machine=True, reads=[tensor])
 
 
 @op("pl.load tile.load", MOVED, unit=Unit.MEMORY)
@@ -248,18 +260,7 @@ def store(
         site.fail(f"`shapes` {list(unfolded)} is not {tile.type} spread over the axes of {output_tensor.type}")
     stamp, add = site.stamp(), atomic is AtomicType.Add
 
-    start = None if add else (0,) * len(offsets)
-
     def run(machine: Machine, value: TileValue, at: Extents, view: View) -> None:
-        if (
-            at == start
-            and type(value) is np.ndarray
-            and view.shape == value.shape
-            and view.valid is None
-            and view.excess is None
-        ):
-            view.write(machine, site, value, None, stamp)
-            return
         data, undef = value.corner() if isinstance(value, Partial) else (value, None)
         if undef is not None and not data.size:
             return
@@ -277,6 +278,9 @@ def store(
     plan.gives = output_tensor
     if add:
         plan.reads, plan.rounds = target, arithmetic_in(output_tensor.type.dtype)
+    elif _may_be_whole(output_tensor, offsets, tile.type.shape):
+        source = f"{{2}}.write(m, {{site}}, {{0}}, None, {stamp}) if {_is_whole(2, tile.type.shape)} else {{call}}"
+        plan.run = inline(run, source, site=site)
     return plan
 
 
@@ -290,7 +294,7 @@ def publish(site: Site, tile: Tile, tensor: Tensor) -> Plan:
         stored(machine, value, at, view)
         view.valid = value.valid if isinstance(value, Partial) and value.valid != view.shape else None
 
-    plan.run = run
+    plan.run = replace(stored, general=run, plain=run) if isinstance(stored, Shortcut) else run
     return plan
 
 
@@ -348,7 +352,7 @@ def move(
     slayout: TileLayout | None = None,
 ) -> Plan:
     """Copies a tile to another memory on chip."""
-    run = copied if tile.type.space is MemorySpace.Acc else unchanged
+    run = copied if tile.type.space is MemorySpace.Acc else inline(unchanged, "{0}")
     return Plan(replace(tile.type, space=target_memory), run, [tile])
 
 
@@ -383,8 +387,12 @@ def read(site: Site, src: Tensor | Tile, offset: Offsets | Offset) -> Plan:
     one, in_kernel = (1,) * len(indices), site.builder.in_kernel
 
     def from_tensor(machine: Machine, view: View, at: Extents) -> Any:
-        if view.is_unwatched(machine) and min(at) >= 0 and all(map(lt, at, view.data.shape)):
-            return view.data.item(at)
+        if view.is_unwatched(machine):
+            for index, extent in zip(at, view.data.shape):  # noqa: B905
+                if not 0 <= index < extent:
+                    break
+            else:
+                return view.data.item(at)
         cell = view.window(at, one)
         return _first(cell.read(machine, site) if in_kernel else machine.read_on_host(cell, site))
 

@@ -27,6 +27,7 @@ class Plan:
     rounds: tuple[DataType, str] | None = None
     signal: Signal | None = None
     spoils: Expr[Any] | None = None
+    changes_a_tile: bool = False
     # A wide run holds every float as FP64, and calls `run` with those. This is for an op whose `run` fixes a dtype.
     wide: Callable[..., Any] | None = None
     directed: str | None = None  # The mode of a cast that rounds a float in one direction, which `wide` does too.
@@ -45,4 +46,5 @@ class Plan:
             self.waits,
             self.signal,
             spoils=self.spoils,
+            changes_a_tile=self.changes_a_tile,
         )

@@ -12,6 +12,7 @@ from harness.core.dtypes import DataType
 
 Convert = Callable[[Data], Data]
 
+_UINT16, _UINT32 = NUMPY[DataType.UINT16], NUMPY[DataType.UINT32]
 _HALF_OF_BF16, _SIXTEEN, _ONE = (np.array(number, np.uint32) for number in (0x8000, 16, 1))
 
 
@@ -40,11 +41,9 @@ def ties_away(dtype: np.dtype[Any], defined: Convert) -> Convert:
     """From FP32 to a narrower float."""
 
     def to_bfloat16(data: Data) -> Data:
-        if math.isnan(np.vdot(data, data)):  # The quickest test for a NaN, which the addition could spoil.
+        if not data.size or math.isnan(data.item(data.argmax())):  # The addition could spoil a NaN.
             return defined(data)
-        bits = data.view(np.uint32) + _HALF_OF_BF16
-        bits >>= _SIXTEEN
-        rounded: Data = bits.astype(np.uint16).view(dtype)
+        rounded: Data = ((data.view(_UINT32) + _HALF_OF_BF16) >> _SIXTEEN).astype(_UINT16).view(dtype)
         return rounded
 
     def to_other(data: Data) -> Data:

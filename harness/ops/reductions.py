@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.card.values import NUMPY, Data, Fault, Partial, TileValue, either, embed, lean
+from harness.card.values import NUMPY, Data, Fault, Partial, TileValue, either, embed, inline, lean
 from harness.core.dtypes import DataType
 from harness.ir.op import Dtypes, Trait
 from harness.ops import scratch
@@ -38,6 +38,7 @@ _RESULTS = {
     "argmin": "place of the smallest element",
 }
 _SCRATCH_COLUMNS = 128  # The least that the compiler gives a row reduction.
+_WIDE_FLOATS, _FROM_THE_START = (NUMPY[DataType.FP32], NUMPY[DataType.FP64]), np.zeros(1, np.intp)
 
 
 def _by(
@@ -49,6 +50,9 @@ def _by(
         folds = with_scratch if has_scratch and with_scratch else order
 
         def reduce(data: Data, axis: int) -> Data:
+            if axis == -1 and data.dtype in _WIDE_FLOATS:
+                along_rows: Data = ufunc.reduceat(data, _FROM_THE_START, -1)  # It sets up more quickly than `reduce`.
+                return along_rows
             if data.itemsize >= 4 or data.dtype.kind in "iu":
                 reduced: Data = ufunc.reduce(data, axis, data.dtype, keepdims=True)
                 return reduced
@@ -137,7 +141,8 @@ def _reduction(name: str, meaning: Meaning, allowed: Dtypes, near: str) -> None:
             return embed(reduce(data, axis), lean(undef).max(axis, keepdims=True), tuple(shape), origin)
 
         rounds = arithmetic_in(dtype) if name.endswith(("sum", "prod")) else None
-        plan = Plan(site.tile(dtype, shape), either(lambda data: reduce(data, axis), tracked), [input], rounds=rounds)
+        run = inline(either(lambda data: reduce(data, axis), tracked), f"{{reduce}}({{0}}, {axis})", reduce=reduce)
+        plan = Plan(site.tile(dtype, shape), run, [input], rounds=rounds)
         plan.stepwise = rounds is not None
         columns = input.type.shape[-1]
         if site.tensor_level and (axis == -1 or gives_index):

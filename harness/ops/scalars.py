@@ -111,6 +111,7 @@ def _promote(lhs: Scalar, rhs: Scalar) -> DataType:
 
 def _in_python(symbol: str | None, small: int) -> str:
     """Addresses are most of a kernel's statements. Python's own operator serves while nothing is negative or large."""
+    small = min(small, (1 << 30) - 1)  # Python is quickest to compare integers up to this.
     if symbol in ("+", "-", "*"):
         return f"result if 0 <= (result := {{0}} {symbol} {{1}}) < {small} else {{call}}"
     if symbol in ("//", "%"):
@@ -189,7 +190,8 @@ def _predicate(name: str, compute: Number, symbol: str, near: str) -> None:
             else each
             for each in (lhs, rhs)
         )
-        return scalar_plan(BOOL.dtype, compute, lhs, rhs)
+        source = f"{{0}} {symbol} {{1}}"
+        return scalar_plan(BOOL.dtype, compute, lhs, rhs, source=f"bool({source})" if symbol.isalpha() else source)
 
 
 _predicate("eq", operator.eq, "==", "ne")

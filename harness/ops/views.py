@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from functools import lru_cache
-from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,6 @@ from harness.card.values import (
     Extents,
     Fault,
     Partial,
-    Shortcut,
     TileValue,
     check_valid,
     checked_box,
@@ -25,6 +23,7 @@ from harness.card.values import (
     corner,
     either,
     embed,
+    inline,
     settle,
     track,
     widened,
@@ -205,7 +204,7 @@ def reshape(site: Site, input: Tensor | Tile, shape: Indices) -> Plan:
     extents = static_shape(site, shape)
     if math.prod(extents) != math.prod(source.type.shape):
         site.fail(f"{source.type} does not have as many elements as {list(extents)}")
-    run = Shortcut(lambda tile: _reshaped(tile, extents), methodcaller("reshape", extents))
+    run = inline(lambda tile: _reshaped(tile, extents), f"{{0}}.reshape({extents})")
     return Plan(replace(source.type, shape=extents), run, [source], alias=source)
 
 
@@ -246,7 +245,8 @@ def _swapped(site: Site, source: Any, axis1: int, axis2: int) -> Plan:
     type = replace(source.type, shape=tuple(source.type.shape[axis] for axis in order))
     if isinstance(source.type, TensorType):
         return Plan(type, lambda view: view.with_axes(order), [source], alias=source)
-    return Plan(type, rearranged(lambda data: data.transpose(order), lambda valid: [valid[a] for a in order]), [source])
+    run = rearranged(lambda data: data.transpose(order), lambda valid: [valid[a] for a in order])
+    return Plan(type, inline(run, "{0}.T") if rank == 2 else run, [source])
 
 
 @op("*.transpose", COPIED, keywords=INPUT, traits=Trait.OMISSIBLE | Trait.TRANSPOSES)
@@ -356,7 +356,7 @@ def conforms(site: Site, tensor: Tensor, declared: Any, strides: Any, what: str)
         ):
             raise Fault("unsupported", f"{what} declares the strides {show_shape(strides)}, which its tensor lacks")
 
-    return Plan(None, run, [tensor])
+    return Plan(None, run if strides else inline(run, f"{{0}}.shape == {declared} or {{call}}"), [tensor])
 
 
 @op("ir.fills", unit=Unit.CONTROL)

@@ -10,7 +10,7 @@ import sys
 import time
 import traceback
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from types import FrameType
@@ -21,6 +21,7 @@ import numpy as np
 from harness.card.births import Origins
 from harness.card.jobs import Kernel
 from harness.card.machine import Submission
+from harness.card.parcels import Blueprint
 from harness.card.values import NUMPY, Fault, Poison, Shortcut
 from harness.core.dtypes import DataType
 from harness.core.finding import CaseError
@@ -28,11 +29,13 @@ from harness.ir import nodes, placement
 from harness.ir.enums import ParamDirection
 from harness.ir.flow import flow_of
 from harness.ir.nodes import Body, Const, Expr, Function, Operand, Program, Stmt, Tag, Var
+from harness.ir.op import Trait
 from harness.ir.signals import Barrier
-from harness.ir.types import TileType
-from harness.ir.walk import chips, free_variables, signals, walk
+from harness.ir.types import ScalarType, TensorType, TileType
+from harness.ir.walk import chips, free_variables, functions, signals, uses, walk
 from harness.ops.builder import plan_of
 from harness.ops.plan import Plan
+from harness.sim.invariants import invariants
 
 MAX_LOOPS = 16
 MAX_NESTING = 64
@@ -104,6 +107,9 @@ class Lowered:
         # With several cards a task may have to wait for another card, so each card's orchestrator is a generator.
         self._patient = {chip.entry for chip in chips(program) if program.on_host}
         self._events = events
+        self.shares_values = self._may_share()
+        self._once: dict[Stmt, str] = {}  # For each invariant of an open loop, the template of its line.
+        self._defined: set[Var] = set()  # The scalars of this function that are never `Poison`.
         self._lines: list[str] = []
         self._places: list[tuple[Stmt | None, Place]] = []
         self._names: dict[Var, str] = {}
@@ -114,6 +120,7 @@ class Lowered:
         self._core_kind = cache(placement.core_kind)
         entry = self._name(program.entry)
         for function in self._functions:
+            self._defined.clear()
             parameters = ", ".join(["m", *(self._value(param.var) for param in function.params)])
             self._emit(None, Place(function, indent=0), f"def {self._name(function)}({parameters}):")
             if function in self._patient:
@@ -135,9 +142,15 @@ class Lowered:
     def number(self, constant: Const) -> object:
         return constant.value
 
-    def element(self, dtype: DataType) -> object:
+    def element(self, dtype: DataType) -> np.dtype[Any]:
         """The NumPy dtype of a tensor that the program allocates."""
         return NUMPY[dtype]
+
+    def _may_share(self) -> bool:
+        """Whether one value may serve for all that equal it: no listener tells them apart, and no op changes one."""
+        statements = (stmt for function in functions(self.program.entry) for stmt in walk(function.body))
+        is_changed = any(isinstance(stmt, nodes.Apply) and stmt.effects.changes_a_tile for stmt in statements)
+        return not is_changed and self._events.isdisjoint(("applied", "accessed"))
 
     def _add_function(self, function: Function) -> str:
         self._functions.append(function)
@@ -194,19 +207,17 @@ class Lowered:
             self._emit(None, place, "pass")
 
     def _allocation(self, node: nodes.Allocate, slot: str, owner: str) -> str:
-        dtype, origin = (
-            self._constant(self.element(node.result.type.dtype)),
-            self.origins.number(node.loc, node.why_undefined),
-        )
-        arguments = f"{self._constant(node)}, {dtype}, {self._value(node.shape)}, {origin}"
-        return f"{self._value(node.result)} = m.allocate({slot}, {owner}, {arguments})"
+        origin = self.origins.number(node.loc, node.why_undefined)
+        blueprint = self._constant(Blueprint(node, self.element(node.result.type.dtype), origin))
+        return f"{self._value(node.result)} = m.allocate({slot}, {owner}, {blueprint}, {self._value(node.shape)})"
 
     def _statement(self, stmt: Stmt, place: Place) -> Iterator[str]:
         """The lines of a statement. Each is emitted before the generator resumes, so nested blocks fall in between."""
         match stmt:
             case nodes.Apply():
                 call = self._call_of_op(stmt, place.function)
-                yield f"{self._values(stmt.results)} = {call}" if stmt.results else call
+                line = f"{self._values(stmt.results)} = {call}" if stmt.results else call
+                yield self._once.pop(stmt, "{}").format(line)
                 yield from self._tell("applied", stmt, stmt.inputs, stmt.results)
             case nodes.Call():
                 yield "if now() > m.deadline: m.expire()"
@@ -219,6 +230,12 @@ class Lowered:
                 yield "else:"
                 self._block(stmt.otherwise, place.inside())
             case nodes.For():
+                self._defined.add(stmt.index)
+                if once := self.shares_values and invariants(stmt):
+                    flag = f"first{len(self._lines)}"
+                    self._once |= dict.fromkeys(once, f"if {flag}: {{}}")
+                    self._once[once[-1]] += f"; {flag} = False"
+                    yield f"{flag} = True"
                 yield f"for {self._value(stmt.index)} in steps({self._values(stmt.bounds)}):"
                 yield " if now() > m.deadline: m.expire()"
                 self._block(stmt.body, place.inside(loops=(*place.loops, stmt.index)))
@@ -254,11 +271,15 @@ class Lowered:
 
     def _call_of_op(self, stmt: nodes.Apply, function: Function) -> str:
         try:
-            run = self.meaning(stmt, plan_of(stmt, self.program.arch, flow_of(function), self.origins))
+            plan = plan_of(stmt, self.program.arch, flow_of(function), self.origins)
+            if self.shares_values and stmt.op.has(Trait.FILLS) and not uses(stmt):
+                plan.run = cache(plan.run)
+            run = self.meaning(stmt, plan)
         except Fault as fault:
             raise CaseError([stmt.loc.finding(fault.kind, fault.message)]) from None
         general = self._constant(run.general if isinstance(run, Shortcut) else run)
-        call = f"{general}({'m, ' * stmt.effects.machine}{self._values(stmt.inputs)})"
+        arguments = f"{'m, ' * stmt.effects.machine}{self._values(stmt.inputs)}"
+        call = f"{general}({arguments})"
         if stmt.effects.machine and function in self._patient and not stmt.in_kernel:
             return f"yield from m.patiently({general}, {self._values(stmt.inputs)})"
         if stmt.effects.waits:
@@ -266,23 +287,28 @@ class Lowered:
             return (
                 f"yield from m.audience.through_waits({self._constant(stmt)}, {call})" if told else f"yield from {call}"
             )
-        return self._shortcut(run, stmt.inputs, call) if isinstance(run, Shortcut) else call
+        return self._shortcut(run, stmt, call, arguments) if isinstance(run, Shortcut) else call
 
-    def _shortcut(self, run: Shortcut, inputs: Sequence[Operand], call: str) -> str:
-        variables = [each for each in inputs if isinstance(each, Var)]
-        tracked = (
+    def _shortcut(self, run: Shortcut, stmt: nodes.Apply, call: str, arguments: str) -> str:
+        inputs = [each for each in stmt.inputs if isinstance(each, Var) and each not in self._defined]
+        variables = [each for each in inputs if not isinstance(each.type, TensorType)]
+        if not (inputs or stmt.effects.machine):
+            self._defined.update(each for each in stmt.results if isinstance(each.type, ScalarType))
+        tracked = " or ".join(
             f"type({self._value(v)}) is {'not Array' if isinstance(v.type, TileType) else 'Poison'}" for v in variables
         )
-        plain = run.source.format(
-            *map(self._value, inputs), call=f"{self._constant(run.plain)}({self._values(inputs)})"
-        )
-        return f"{call} if {' or '.join(tracked) or False} else {plain}"
+        names = {name: self._constant(value) for name, value in run.constants.items()}
+        names["call"] = f"{self._constant(run.plain)}({arguments})"
+        plain = run.source.format(*map(self._value, stmt.inputs), **names)
+        return f"{call} if {tracked} else {plain}" if tracked else plain
 
     def _launch(self, launch: nodes.Launch, place: Place) -> Iterator[str]:
-        task, functions = self._value(launch.task_id), tuple(part.kernel for part in launch.parts)
-        submission = self._constant(Submission(launch, place.depth, place.manual, self._core_kind(functions)))
-        held = ([tensor for tensor, given in launch.tags if given is tag] for tag in Tag)
-        yield f"{task} = m.submit({submission}, {self._values([launch.deps, *held])})"
+        task, kernels = self._value(launch.task_id), tuple(part.kernel for part in launch.parts)
+        submission = self._constant(Submission(launch, place.depth, place.manual, self._core_kind(kernels)))
+        tags = () if place.manual else launch.tags
+        inputs, inouts, outputs, untracked = ([tensor for tensor, given in tags if given is tag] for tag in Tag)
+        held = self._values([launch.deps, inputs + inouts, inouts, outputs, outputs + untracked])
+        yield f"{task} = m.submit({submission}, {held})"
         if loops := [index for index in place.loops if index]:
             yield f"{task}.loops = {tuple(index.name for index in loops)!r}, {self._values(loops)}"
         yield from self._tell("submitted", None, launch.task_id)
@@ -298,7 +324,7 @@ class Lowered:
         parts = []
         for part in launch.parts:
             kernel = self._kernel(part.kernel)
-            if len(functions) == 1 and launch.blocks is None and not kernel.waits and kernel.lanes == 1:
+            if len(kernels) == 1 and launch.blocks is None and not kernel.waits and kernel.lanes == 1:
                 yield f"{guard}{self._name(part.kernel)}(m, {self._values(part.args)})"
                 return
             parts.append(f"({self._constant(kernel)}, {self._value(part.args)})")

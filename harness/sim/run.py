@@ -74,6 +74,7 @@ def run(
     program, audience = executable.program, audience_of(attached())
     lowered = executable.lowered(audience.events, cleared)
     machine = _machine(program, config, audience)
+    machine.makes_parcels = lowered.shares_values
     on_card = resident_buffers(program, arguments, lowered.origins)
     values = [_staged(lowered, on_card, *pair) for pair in zip(program.entry.params, arguments, strict=True)]
     for listener in attached():

@@ -92,7 +92,7 @@ def test_a_lookup_gives_the_edges_of_the_runtime(rng):
     for _ in range(120):
         view, after = view if rng.random() < 0.3 else any_view(rng, whole, most), set()
         cells, layout = bytes_of(view), is_box(view) and view.data.strides
-        edges.look_up(graph, [view], after)
+        edges.look_up(graph, [view], [], after)
         expected = {
             task
             for task, other, alike in records
@@ -115,7 +115,7 @@ def submitted(rng, graph, whole, tasks, style):
     manual, inout = rng.random() < style.manual, rng.random() < 0.7
     waited = views if inout else views[:1]
     if not manual:
-        edges.look_up(graph, waited, after)
+        edges.look_up(graph, waited, [], after)
     task = graph.task(after)
     if not manual:
         edges.record(task, waited, views[1:] * inout, views[1:] * (not inout))

@@ -9,14 +9,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
-
 from harness.card import edges
 from harness.card.audience import Audience
 from harness.card.graph import Agent, Task
 from harness.card.jobs import FreeCores, Job, Kernel
-from harness.card.machine import Machine, Slot
+from harness.card.machine import Machine
 from harness.card.memory import View
+from harness.card.parcels import Blueprint
 from harness.card.ranks import crowding, reports
 from harness.card.ranks.dispatches import Dispatcher
 from harness.card.ranks.host import Order as HostOrder
@@ -24,7 +23,7 @@ from harness.card.ranks.order import Order, RankRaces
 from harness.card.ranks.signals import Signals
 from harness.card.ranks.tasks import SharedGraph
 from harness.card.ranks.windows import on_peer
-from harness.card.rings import Rings
+from harness.card.rings import Rings, Slot
 from harness.card.scheduler import RATHER_NOT_YET, Deadlock, Process, Steps, Wait
 from harness.card.values import Extents, Fault
 from harness.core.config import RunConfig
@@ -32,7 +31,7 @@ from harness.core.finding import Finding
 from harness.core.platforms import DEFAULT_RUNTIME
 from harness.core.ranks import checked
 from harness.core.rings import resolve_rings
-from harness.ir.nodes import Allocate, Launch, Loc, Program
+from harness.ir.nodes import Launch, Loc, Program
 from harness.ir.op import Trait
 from harness.ir.walk import applied, functions
 
@@ -89,10 +88,8 @@ class Cards(Machine):
         self._host = self.graph.task({moment})
         return moment
 
-    def allocate(
-        self, slot: Slot, owner: Task | None, node: Allocate, dtype: np.dtype[Any], shape: Extents, origin: int
-    ) -> View:
-        view = super().allocate(slot, owner, node, dtype, shape, origin)
+    def allocate(self, slot: Slot, owner: Task | None, blueprint: Blueprint, shape: Extents) -> View:
+        view = super().allocate(slot, owner, blueprint, shape)
         if self._visit is None:  # The host allocates zeros.
             view.buffer.undef = None
         return view
@@ -181,7 +178,7 @@ class Cards(Machine):
         return all(map(self.graph.has_ended, tasks))
 
     def _wait_on_host(self, view: View, after: set[Task]) -> None:
-        edges.look_up(self.graph, [view], after)
+        edges.look_up(self.graph, [view], (), after)
         if not self.rings.whole_graph and not self._have_ended(list(after)):
             raise _NotYet(list(after))
         super()._wait_on_host(view, after)

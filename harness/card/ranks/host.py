@@ -60,7 +60,7 @@ def link(orders: Sequence[Order]) -> None:
     for order in orders:
         groups = [(order.rank, frozenset(each.ranks)) for each in order.windows]
         needs = {last_of_group[group] for group in groups if group in last_of_group}
-        edges.look_up(graph, [*order.reads, *order.updates], needs)
+        edges.look_up(graph, [*order.reads, *order.updates], (), needs)
         ready, queue = graph.task(set(needs)), [] if order.rank is None else queues[order.rank]
         ahead, follows_all = _ahead(graph, queue, ready)
         task = graph.task({ready, *ahead})

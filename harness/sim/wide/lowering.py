@@ -98,13 +98,16 @@ class WideLowered(Lowered):
         self.widening = widening
         super().__init__(program, events)
 
+    def _may_share(self) -> bool:
+        return self.widening.wrap is None and super()._may_share()
+
     def number(self, constant: Const) -> object:
         dtype = constant.type.dtype
         if not dtype.is_float():
             return constant.value
         return rounded(np.float64(constant.exact), dtype if self.widening.real_constants else None)
 
-    def element(self, dtype: DataType) -> object:
+    def element(self, dtype: DataType) -> np.dtype[Any]:
         return FP64 if dtype.is_float() else NUMPY[dtype]
 
     def meaning(self, stmt: Apply, plan: Plan) -> Meaning:
@@ -132,6 +135,7 @@ class WideLowered(Lowered):
         An op that computes a narrow result from wide operands has rounded them, and that is noted.
         """
         on_bits, computes = self.widening.on_bits, not stmt.effects.machine
+        general = run.general if isinstance(run, Shortcut) else run
 
         def widen(result: Any, inputs: tuple[Any, ...]) -> Any:
             wide = widened(result)
@@ -139,14 +143,15 @@ class WideLowered(Lowered):
                 on_bits.add(stmt.loc)
             return wide
 
-        def around(function: Meaning) -> Meaning:
-            def call(*inputs: Any) -> Any:
-                result = function(*inputs)
-                return result if type(result) is np.ndarray and result.dtype is FP64 else widen(result, inputs)
+        def call(*inputs: Any) -> Any:
+            result = general(*inputs)
+            return result if type(result) is np.ndarray and result.dtype is FP64 else widen(result, inputs)
 
+        if not isinstance(run, Shortcut):
             return call
-
-        return Shortcut(around(run.general), around(run.plain)) if isinstance(run, Shortcut) else around(run)
+        given = "".join(f"{{{position}}}, " for position in range(len(stmt.inputs)))
+        source = f"w if type(w := {run.source}) is Array and w.dtype is {{FP64}} else {{widen}}(w, ({given}))"
+        return Shortcut(call, run.plain, source, {**run.constants, "FP64": FP64, "widen": widen})
 
     def _on_real_dtypes(self, stmt: Apply, run: Meaning) -> Meaning:
         """What FP32 rounding does to the values that a sort passes on is too little to matter."""
