@@ -13,6 +13,7 @@ allocates, over its arguments and the tensors that the program creates.
 
 import argparse
 import json
+import math
 import os
 import pkgutil
 import statistics
@@ -55,10 +56,9 @@ def trace_memory(totals):
     created = Counter()
 
     def counting(allocate):
-        def call(*args):
-            view = allocate(*args)
-            created["bytes"] += view.data.nbytes
-            return view
+        def call(machine, slot, owner, blueprint, shape):
+            created["bytes"] += math.prod(shape) * blueprint.dtype.itemsize
+            return allocate(machine, slot, owner, blueprint, shape)
 
         return call
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,11 @@ from harness.ir.placement import LANES
 MAX_TASKS = 4_000_000
 MAX_BLOCKS = 32_767
 MAX_TENSOR_BYTES = 16 << 30
+MAX_BACKLOG = 96
+
+
+class StartAgain(Exception):
+    """Something was found while tasks ran out of the order of their submission."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +57,8 @@ class Machine:
         self.all_rings = [rings]  # With several cards, each dispatch has its own.
         self.tells_accesses = "accessed" in audience.events
         self.makes_parcels = False
+        self.in_order = True  # Whether each task runs as it is submitted. See `catch_up`.
+        self.backlog: list[tuple[int, Agent, Callable[..., Any], tuple[Any, ...]]] = []
         self.races: Races | Caches = Races(self.graph)  # Who is told of the running kernel's accesses.
         self.clusters = ARCHITECTURES[arch].clusters
         self.scheduler, self.free = Scheduler(), FreeCores(self.clusters, 2 * self.clusters)
@@ -141,6 +149,31 @@ class Machine:
         self.agent = Agent(task)
         return task
 
+    def put_off(self, kernel: Callable[..., Any], *arguments: Any) -> None:
+        """Leave the task that was submitted last to `catch_up`."""
+        self.backlog.append((self.agent.task.level, self.agent, kernel, arguments))
+        if len(self.backlog) == MAX_BACKLOG:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Run the backlog by depth in the graph, which is an order that a card may take. If a task raises, it stays.
+
+        Each kernel of a loop then serves many rounds in a row, and its code stays in the processor's caches. Without
+        a race, the results are those of any other order. With any finding, the run must start again `in_order`.
+        """
+        newest, backlog = self.agent, self.backlog
+        if not backlog:
+            return
+        backlog.sort(key=itemgetter(0))
+        backlog.reverse()
+        while backlog:
+            _, self.agent, kernel, arguments = backlog[-1]
+            kernel(self, *arguments)
+            backlog.pop()  # Its tensors are freed while they are still in the cache.
+        self.agent = newest
+        if self.found or self.races.found:
+            raise StartAgain
+
     def job(self, launch: Launch, blocks: int, parts: Parts) -> Job:
         """For the task that was submitted last."""
         if not 0 <= blocks <= MAX_BLOCKS:
@@ -229,6 +262,7 @@ class Machine:
 
     def read_on_host(self, view: View, site: Where) -> TileValue:
         if view.buffer.history is not None:
+            self.catch_up()
             self._wait_on_host(view, set())
         return view.read(self, site)
 

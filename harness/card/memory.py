@@ -201,15 +201,14 @@ class View:
 
     def write(self, machine: Accessor, site: Where, data: Data, undef: Data | None, stamp: int) -> None:
         """Store `data`. Undefined elements are stamped with this store, so that a report can name it."""
-        assert self.buffer.history
+        buffer = self.buffer
+        assert buffer.history
         if machine.tells_accesses:
             machine.audience.tell("accessed", "write", self, site.loc)
-        machine.races.write(self, self.buffer.history, machine.agent, site, data, undef)
-        if undef is None and self.data is self.buffer.data:
-            self.data[...] = data
-            self.buffer.undef = None
-        else:
-            self._put(data, undef, stamp)
+        machine.races.write(self, buffer.history, machine.agent, site, data, undef)
+        self.data[...] = data
+        if undef is not None or buffer.undef is not None:
+            self._mark(undef, stamp)
 
     def add(self, machine: Accessor, site: Where, data: Data, undef: Data | None, stamp: int) -> None:
         assert self.buffer.history
@@ -218,18 +217,20 @@ class View:
         machine.races.add(self, self.buffer.history, machine.agent, site, data)
         before = self.origins()
         undef = before if undef is None else undef if before is None else np.maximum(before, undef)
-        self._put(self.data + data.astype(self.data.dtype), undef, stamp)
+        self.data[...] = self.data + data.astype(self.data.dtype)
+        self._mark(undef, stamp)
 
-    def _put(self, data: Data, undef: Data | None, stamp: int) -> None:
+    def _mark(self, undef: Data | None, stamp: int) -> None:
+        """Note which of the elements that were just stored are undefined."""
         buffer, window = self.buffer, self.data
-        window[...] = data
         if undef is not None and np.count_nonzero(lean(undef)):
             undef = by_rows(undef)
             buffer.origin_map().set(self.start, window, np.where(undef, undef & BORN | stamp << ORIGIN_BITS, 0))
         elif buffer.undef is not None and window.size:
             if window.nbytes < buffer.data.nbytes:
-                origins = buffer.origin_map()
-                origins.define(self.start, window)
+                origins = buffer.undef if type(buffer.undef) is OriginMap else buffer.origin_map()
+                if origins.last_defined is not window:
+                    origins.define(self.start, window)
                 if origins.undefined_bytes:
                     return
             buffer.undef = None

@@ -9,12 +9,12 @@ from harness.card.values import Data, repeated
 class OriginMap:
     """The origins of a buffer that is partly undefined. Windows are given as `Cells` takes them."""
 
-    __slots__ = ("_cells", "_last_defined", "undefined_bytes")
+    __slots__ = ("_cells", "last_defined", "undefined_bytes")
 
     def __init__(self, size: int, origin: int) -> None:
         self._cells = Cells(size, origin)
         self.undefined_bytes = size if origin else 0
-        self._last_defined: tuple[object, ...] | None = None  # A window that is often stored again at once.
+        self.last_defined: Data | None = None  # A window that is often stored again at once.
 
     def get(self, start: int, data: Data) -> Data | None:
         """The origin of each element, or None if all are defined. It is not to be written: it may repeat its items."""
@@ -31,11 +31,9 @@ class OriginMap:
         return origins
 
     def define(self, start: int, data: Data) -> None:
-        window = start, data.shape, data.strides, data.itemsize
-        if window != self._last_defined:
-            cells, self._last_defined = self._cells.under(start, data), window
-            self.undefined_bytes -= int(np.count_nonzero(cells)) * self._cells.grain
-            cells.fill(0)
+        cells, self.last_defined = self._cells.under(start, data), data
+        self.undefined_bytes -= int(np.count_nonzero(cells)) * self._cells.grain
+        cells.fill(0)
 
     def set(self, start: int, data: Data, origins: Data) -> None:
         """`origins` broadcasts to the window. Where it has one for each row, the cells can stay large."""
@@ -43,7 +41,7 @@ class OriginMap:
             cells = self._cells.by_row(start, data)
         else:
             cells, origins = self._cells.by_element(start, data), origins[..., None]
-        before, self._last_defined = np.count_nonzero(cells), None
+        before, self.last_defined = np.count_nonzero(cells), None
         cells[...] = origins
         self.undefined_bytes += int(np.count_nonzero(cells) - before) * self._cells.grain
 

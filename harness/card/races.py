@@ -48,13 +48,6 @@ def _one_block(first: Agent, second: Agent) -> bool:
     return first.task is second.task and first.block == second.block
 
 
-def _repeats(earlier: Access, later: Access) -> bool:
-    """Whether `later`, which starts where `earlier` does, has the same bytes and directly follows it."""
-    first, old, second, new = earlier[0], earlier[3], later[0], later[3]
-    follows = first is second or first.task in second.task.after
-    return follows and old.shape == new.shape and old.strides == new.strides and old.itemsize == new.itemsize
-
-
 def _changes_nothing(view: View, stored: Stored) -> bool:
     (data, undef), before = stored, view.origins()
     was_defined, is_defined = (True if origins is None else origins == 0 for origins in (before, undef))
@@ -131,15 +124,12 @@ class Races:
         history.sound = None
         history.logs[READ].append((agent, site, view.start, view.data, False))
 
-    def write(self, view: View, history: History, agent: Agent, site: Where, data: Data, undef: Data | None) -> None:
-        self._store(view, history, agent, site, WRITE, (data, undef))
-
     def add(self, view: View, history: History, agent: Agent, site: Where, data: Data) -> None:
-        self._store(view, history, agent, site, ADD, None)
+        self._store(view, history, agent, site, None, None, ADD)
 
     def overwrite(self, view: View, history: History, agent: Agent, site: Where) -> None:
         """A write whose values are not at hand."""
-        self._store(view, history, agent, site, WRITE, None)
+        self._store(view, history, agent, site, None, None)
 
     def write_back(self, view: View, agent: Agent, site: Where) -> None:
         """A scalar write also rewrites the rest of its cache line, with what the core last saw there."""
@@ -148,30 +138,42 @@ class Races:
         lines = history.logs[LINE]
         if not (lines and lines[-1][0] is agent and lines[-1][2] == start):
             memory = view.buffer.data.reshape(-1).view(np.uint8)
-            self._store(View(view.buffer, memory[start : start + CACHE_LINE], start), history, agent, site, LINE, None)
+            line = View(view.buffer, memory[start : start + CACHE_LINE], start)
+            self._store(line, history, agent, site, None, None, LINE)
 
-    def _store(self, view: View, history: History, agent: Agent, site: Where, does: int, stored: Stored | None) -> None:
-        storer, reader, task, data = history.storer, history.reader, agent.task, view.data
-        if not data.size:
+    def write(
+        self,
+        view: View,
+        history: History,
+        agent: Agent,
+        site: Where,
+        data: Data | None,
+        undef: Data | None,
+        does: int = WRITE,
+    ) -> None:
+        task, window, last = agent.task, view.data, history.sound
+        access = agent, site, view.start, window, view.writer is task
+        if last and last[3] is window and does == WRITE and (last[0] is agent or last[0].task in task.after):
+            history.logs[WRITE][-1] = history.sound = access  # Whatever races with the last one races with this too.
+            history.storer = agent if history.storer is last[0] else SEVERAL
             return
-        access = agent, site, view.start, data, view.writer is task
+        if not window.size:
+            return
+        storer, reader = history.storer, history.reader
         if (storer is None or storer is agent or storer.task in task.after) and (
             reader is None or reader is agent or reader.task in task.after
         ):
             history.storer, history.reader, history.sound = agent, None, None
         else:
-            last = history.sound
-            if does == WRITE and last and last[2] == view.start and _repeats(last, access):
-                history.logs[WRITE].pop()  # Whatever races with that one races with this one too.
-                history.sound = access
-            else:
-                is_sound = self._check(view, history, agent, site, does, stored)
-                history.sound = access if is_sound and does == WRITE else None
+            is_sound = self._check(view, history, agent, site, does, None if data is None else (data, undef))
+            history.sound = access if is_sound and does == WRITE else None
             history.storer = agent if storer is None or storer is agent else SEVERAL
         history.readable = None
         history.logs[does].append(access)
         if does == ADD:
             history.writes_before_add.append(len(history.logs[WRITE]))
+
+    _store = write  # For the other kinds of store, which a subclass does not take for writes.
 
     def _check(
         self, view: View, history: History, agent: Agent, site: Where, does: int, stored: Stored | None = None

@@ -145,7 +145,9 @@ class Records:
 
     def look_up(self, start: int, data: Data, graph: Graph, after: set[Task]) -> None:
         """Add the tasks that the runtime takes to write some of `data`, which is `start` bytes into the buffer."""
-        if self._repeated != (start, data.shape, data.strides):
+        if not (
+            self._repeated and (self._unfiled[0][1] is data or self._repeated == (start, data.shape, data.strides))
+        ):
             self._file()
             after |= self._filed_writers(start, data, graph)
             return
@@ -156,10 +158,11 @@ class Records:
 
     def add(self, start: int, data: Data, task: Task, replaces: bool) -> int:
         """Put `task` on record, and return the change in the number of records. An in-out `replaces` what it covers."""
-        key, dropped = (start, data.shape, data.strides), 0
+        key = self._repeated if self._repeated and self._unfiled[0][1] is data else (start, data.shape, data.strides)
         if replaces and self._repeated == key:
             self._unfiled[0] = start, data, task
             return 0
+        dropped = 0
         self._repeated = self._beside = None
         if replaces and (window := window_of(start, data, self._size)).layout:
             self._file()

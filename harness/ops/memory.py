@@ -87,7 +87,7 @@ def _blank(site: Site, type: TileType) -> Plan:
     if type.space is MemorySpace.Acc:  # A product may accumulate into a window of it.
         return Plan(type, lambda: Partial(data.copy(), type.shape, undef.copy()), [])
     tile = Partial(data, type.shape, undef)
-    return Plan(type, lambda: tile, [])
+    return Plan(type, inline(lambda: tile, "{tile}", tile=tile), [])
 
 
 @op("pl.create_tile tile.create tile.create_tile", unit=Unit.MEMORY)

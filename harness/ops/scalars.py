@@ -116,6 +116,9 @@ def _in_python(symbol: str | None, small: int) -> str:
         return f"result if 0 <= (result := {{0}} {symbol} {{1}}) < {small} else {{call}}"
     if symbol in ("//", "%"):
         return f"{{0}} {symbol} {{1}} if 0 <= {{0}} < {small} and {{1}} > 0 else {{call}}"
+    if symbol in ("min", "max"):
+        chosen = "{1} if {1} < {0} else {0}" if symbol == "min" else "{1} if {1} > {0} else {0}"
+        return f"result if 0 <= (result := {chosen}) < {small} else {{call}}"
     return Shortcut.source
 
 
@@ -140,7 +143,7 @@ def _arithmetic(
             result = compute(a, b)
             return result if 0 <= result < small else fit(result)
 
-        source = _in_python(declared.get("symbol"), small) if dtype.is_int() else Shortcut.source
+        source = _in_python(declared.get("symbol", site.op.name), small) if dtype.is_int() else Shortcut.source
         return scalar_plan(dtype, run, lhs, rhs, exact=compute, source=source)
 
     spelling = spellings.split()[0]
@@ -247,7 +250,7 @@ def slot(site: Site, value: Scalar, dtype: DataType) -> Plan | Scalar:
     if isinstance(value, Const) and (dtype.is_float() or not given.is_float()):
         return scalar_plan(dtype, converter(dtype), value, exact=float)
     if dtype is DataType.BOOL and not given.is_float():
-        return scalar_plan(dtype, lambda a: bool(a & 0xFF), value)
+        return scalar_plan(dtype, lambda a: bool(a & 0xFF), value, source="{0} & 0xFF != 0")
     if given.is_float() == dtype.is_float():
         return scalar_plan(dtype, converter(dtype), value, exact=float)
     sent, received = NUMPY[given] if given.is_float() else np.int64, NUMPY[dtype]

@@ -204,7 +204,8 @@ def reshape(site: Site, input: Tensor | Tile, shape: Indices) -> Plan:
     extents = static_shape(site, shape)
     if math.prod(extents) != math.prod(source.type.shape):
         site.fail(f"{source.type} does not have as many elements as {list(extents)}")
-    run = inline(lambda tile: _reshaped(tile, extents), f"{{0}}.reshape({extents})")
+    is_turned = len(extents) == 2 and 1 in extents and extents[::-1] == source.type.shape  # A row and a column.
+    run = inline(lambda tile: _reshaped(tile, extents), "{0}.T" if is_turned else f"{{0}}.reshape({extents})")
     return Plan(replace(source.type, shape=extents), run, [source], alias=source)
 
 

@@ -35,7 +35,7 @@ from harness.ir.types import ScalarType, TensorType, TileType
 from harness.ir.walk import chips, free_variables, functions, signals, uses, walk
 from harness.ops.builder import plan_of
 from harness.ops.plan import Plan
-from harness.sim.invariants import invariants
+from harness.sim.loops import invariants, is_pipeline
 
 MAX_LOOPS = 16
 MAX_NESTING = 64
@@ -50,6 +50,7 @@ class Place:
     loops: tuple[Var | None, ...] = ()
     depth: int = 0  # Of runtime scopes.
     manual: bool = False
+    in_pipeline: bool = False
 
     def inside(self, **changes: Any) -> Place:
         return replace(self, indent=self.indent + 1, **changes)
@@ -238,7 +239,10 @@ class Lowered:
                     yield f"{flag} = True"
                 yield f"for {self._value(stmt.index)} in steps({self._values(stmt.bounds)}):"
                 yield " if now() > m.deadline: m.expire()"
-                self._block(stmt.body, place.inside(loops=(*place.loops, stmt.index)))
+                in_pipeline = not self.program.on_host and is_pipeline(stmt, self._is_plain_call)
+                self._block(stmt.body, place.inside(loops=(*place.loops, stmt.index), in_pipeline=in_pipeline))
+                if in_pipeline:
+                    yield "m.catch_up()"
             case nodes.While():
                 yield "while now() <= m.deadline or m.expire():"
                 self._block(stmt.body, place.inside(loops=(*place.loops, None)))
@@ -321,16 +325,22 @@ class Lowered:
         if launch.predicate is not None:
             self._block(launch.guard, place)
             guard = f"if {self._value(launch.predicate)}: "
-        parts = []
-        for part in launch.parts:
-            kernel = self._kernel(part.kernel)
-            if len(kernels) == 1 and launch.blocks is None and not kernel.waits and kernel.lanes == 1:
-                yield f"{guard}{self._name(part.kernel)}(m, {self._values(part.args)})"
-                return
-            parts.append(f"({self._constant(kernel)}, {self._value(part.args)})")
-        if parts:
+        if self._is_plain_call(launch):
+            kernel, arguments = self._name(launch.parts[0].kernel), self._values(launch.parts[0].args)
+            later = f" if m.in_order else m.put_off({kernel}, {arguments})" * place.in_pipeline
+            yield f"{guard}{kernel}(m, {arguments}){later}"
+        elif launch.parts:
             blocks = self._value(launch.blocks) if launch.blocks else "1"
-            yield f"{guard}m.run_blocks({self._constant(launch)}, {blocks}, {', '.join(parts)})"
+            yield f"{guard}m.run_blocks({self._constant(launch)}, {blocks}, {self._parts(launch)})"
+
+    def _is_plain_call(self, launch: nodes.Launch) -> bool:
+        """Whether it is one kernel, which runs once and never waits."""
+        kernels = [self._kernel(part.kernel) for part in launch.parts]
+        return len(kernels) == 1 and launch.blocks is None and not kernels[0].waits and kernels[0].lanes == 1
+
+    def _parts(self, launch: nodes.Launch) -> str:
+        parts = (f"({self._constant(self._kernel(part.kernel))}, {self._value(part.args)})" for part in launch.parts)
+        return ", ".join(parts)
 
     def _start(self, launch: nodes.Launch, place: Place) -> Iterator[str]:
         """The task may start later, so its guard is a function that holds the values which it needs."""
@@ -340,6 +350,5 @@ class Lowered:
             yield f"def guard({', '.join(f'{name}={name}' for name in map(self._value, needed))}):"
             self._block(launch.guard, place.inside())
             yield f" return {self._value(launch.predicate)}"
-        parts = (f"({self._constant(self._kernel(part.kernel))}, {self._value(part.args)})" for part in launch.parts)
         blocks = self._value(launch.blocks) if launch.blocks else "1"
-        yield f"yield from m.start({self._constant(launch)}, {blocks}, {guard}, {', '.join(parts)})"
+        yield f"yield from m.start({self._constant(launch)}, {blocks}, {guard}, {self._parts(launch)})"

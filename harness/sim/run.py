@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import gc
+import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +15,7 @@ import numpy as np
 from harness.card.audience import Audience
 from harness.card.births import CLEARED, Birth, Origins
 from harness.card.graph import Graph
-from harness.card.machine import Machine
+from harness.card.machine import Machine, StartAgain
 from harness.card.memory import Buffer, View
 from harness.card.ranks.cards import Cards
 from harness.card.residents import Resident, resident_buffers
@@ -71,10 +73,19 @@ def run(
 
     Memory that is born at one of `cleared` holds zeros, and is not undefined.
     """
+    if not attached():  # A listener hears of each task once, and in its turn.
+        with suppress(StartAgain):
+            return _run(executable, arguments, config, cleared, in_order=False)
+    return _run(executable, arguments, config, cleared, in_order=True)
+
+
+def _run(
+    executable: Executable, arguments: Sequence[Any], config: RunConfig, cleared: frozenset[Birth], in_order: bool
+) -> Finished:
     program, audience = executable.program, audience_of(attached())
     lowered = executable.lowered(audience.events, cleared)
     machine = _machine(program, config, audience)
-    machine.makes_parcels = lowered.shares_values
+    machine.makes_parcels, machine.in_order = lowered.shares_values, in_order
     on_card = resident_buffers(program, arguments, lowered.origins)
     values = [_staged(lowered, on_card, *pair) for pair in zip(program.entry.params, arguments, strict=True)]
     for listener in attached():
@@ -83,6 +94,8 @@ def run(
     gc.disable()  # The graph only grows, so looking through it for garbage would cost time and free nothing.
     try:
         returned, stopped, origin = _to_its_end(lowered, machine, values)
+        if machine.backlog and time.monotonic() <= machine.deadline:
+            raise StartAgain
         findings = [*stopped, *machine.findings(program.entry.loc, bool(stopped))]
     finally:
         machine.graph.release()

@@ -165,13 +165,36 @@ def test_each_access_races_exactly_when_an_earlier_one_is_in_no_order_with_it(rn
         done.append((agent, does, cells))
 
 
+@seeded(60)
+def test_a_view_that_is_stored_again_and_again_races_as_any_other(rng):
+    """Tasks run by their depth in the graph, and not as they were made."""
+    graph, whole, tasks, done = Graph(), tensor(), [], []
+    machine = SimpleNamespace(tells_accesses=False, races=Races(graph))
+    views, kinds = [any_view(rng, whole, 64) for _ in range(rng.randint(1, 3))], rng.choice(["w", "rwww", "rwwwwa"])
+    for _ in range(40):
+        tasks.append(graph.task({task for task in tasks[-2:] if rng.random() < 0.8}))
+    before, view = {task: ancestors(task) for task in tasks}, views[0]
+    for step, task in enumerate(sorted(tasks, key=lambda task: task.level), 1):
+        machine.agent, site = Agent(task), SimpleNamespace(loc=Loc("kernel.py", step))
+        view, does = view if rng.random() < 0.7 else rng.choice(views), rng.choice(kinds)
+        if does == "r":
+            view.read(machine, site)
+        else:
+            (view.write if does == "w" else view.add)(machine, site, np.full_like(view.data, step), None, 0)
+        rivals = [each for each in done if each[0] + does not in ("rr", "aa") and each[1] not in before[task]]
+        assert bool(machine.races.found) == any(cells & bytes_of(view) for _, _, cells in rivals)
+        machine.races.found.clear()
+        done.append((does, task, bytes_of(view)))
+
+
 @seeded(40)
 def test_origins_follow_each_byte_through_any_view(rng):
     graph, buffer = Graph(), Buffer("b", np.zeros((3, 4, 16), np.int32), 7)
     machine = SimpleNamespace(tells_accesses=False, races=Races(graph), agent=Agent(graph.task(set())))
     expected, most = np.full(buffer.data.nbytes, 7), rng.choice([2, 64])
-    for _ in range(20):
-        view = any_view(rng, View(buffer, buffer.data), most)
+    for step in range(20):
+        if not step or rng.random() < 0.7:
+            view = any_view(rng, View(buffer, buffer.data), most)
         where, origins = places(view), view.origins()
         assert np.array_equal(np.zeros(view.shape) if origins is None else origins, expected[where].max(-1))
         drawn = np.random.default_rng(rng.randrange(99)).integers(0, 3, view.shape, np.int32)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from harness.card.graph import Agent, Graph, Task
-from harness.card.history import Access, History, Where
+from harness.card.history import WRITE, Access, History, Where
 from harness.card.memory import View
 from harness.card.races import Races
 from harness.card.ranks.clocks import Await, Change, Clocks
@@ -42,9 +42,19 @@ class RankRaces(Races):
         self._signals = signals
         self.suspects: dict[tuple[object, ...], Suspect] = {}
 
-    def write(self, view: View, history: History, agent: Agent, site: Where, data: Data, undef: Data | None) -> None:
-        super().write(view, history, agent, site, data, undef)
+    def write(
+        self,
+        view: View,
+        history: History,
+        agent: Agent,
+        site: Where,
+        data: Data | None,
+        undef: Data | None,
+        does: int = WRITE,
+    ) -> None:
+        super().write(view, history, agent, site, data, undef, does)
         if type(view.buffer) is WindowBuffer:
+            assert data is not None
             self._signals.stored(site, view, data, sets=True)
 
     def add(self, view: View, history: History, agent: Agent, site: Where, data: Data) -> None:

@@ -1,0 +1,122 @@
+"""A loop's short tasks may run late, and its invariants once. Nothing that a user sees may depend on that."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from simkit import execute, simulate
+
+from harness.card.machine import MAX_BACKLOG, Machine
+from harness.sim.listeners import Listener, listening
+
+KERNELS = """
+@KERNEL
+def plus(self, x: T, y: pl.InOut[T]) -> T:
+    return pl.store(pl.add(pl.load(x, [0, 0], [16, 32]), pl.load(y, [0, 0], [16, 32])), [0, 0], y)
+@KERNEL
+def half(self, x: T, y: pl.InOut[T]) -> T:
+    return pl.store(pl.load(x, [8, 0], [8, 32]), [0, 0], y)
+@KERNEL
+def atomic(self, x: T, y: pl.InOut[T]) -> T:
+    return pl.store(pl.load(x, [0, 0], [16, 32]), [0, 0], y, atomic=pl.AtomicType.Add)
+@KERNEL
+def rows(self, x: BIG, row: pl.Scalar[pl.INDEX], y: pl.Out[T]) -> T:
+    return pl.store(pl.load(x, [row, 0], [16, 32]), [0, 0], y)  # rows
+@KERNEL
+def count(self, x: T, n: pl.InOut[N]) -> N:
+    pl.write(n, [0], pl.cast(pl.read(n, [0]) + 1, pl.INT32))
+    return n
+"""
+NEW = "pl.create_tensor([16, 32], dtype=pl.FP32)"
+STEPS = [  # Each writes its last argument.
+    *(f"copy({pair})" for pair in ("x, a", "a, b", "b, a", "a, kept", "kept, b", "y, a", "b, z")),
+    *(f"plus({pair})" for pair in ("a, y", "b, y", "x, kept", "kept, z", "x, a", "pl.no_dep(y), z")),
+    *("bump(a)", "bump(y)", "half(x, b)", "half(a, kept)", "rows(big, i * 8, a)", "count(a, n)"),
+    "rows(big, pl.read(n, [0]), b)",
+]
+
+
+@pytest.fixture
+def put_off():
+    with mock.patch.object(Machine, "put_off", autospec=True, side_effect=Machine.put_off) as spy:
+        yield spy
+
+
+@settings(max_examples=120, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.sampled_from(STEPS), min_size=1, max_size=4), st.integers(0, 9), st.sampled_from([1, 5, 96]))
+@example(["count(a, n)", "rows(big, pl.read(n, [0]), b)", "plus(b, y)"], 4, 96)
+def test_any_loop_of_tasks_gives_what_it_gives_in_order(steps, rounds, backlog):
+    calls = [f"{re.findall('[a-z]+', step)[-1]} = self.{step}" for step in ("copy(x, a)", *steps)]
+    loop = "\n    ".join([f"for i in pl.range({rounds}):", f"a = {NEW}", f"b = {NEW}", *calls])
+    body = f"kept = {NEW}\nkept = self.copy(x, kept)\n{loop}"
+    signature, given = "x: T, big: BIG, y: pl.InOut[T], z: pl.InOut[T], n: pl.InOut[N]", {"y": 1.0, "z": 2.0, "n": 0}
+    with listening(Listener()):
+        plain = simulate(signature, body, kernels=KERNELS, given=given)
+    assert plain.compiled, plain.text
+    with mock.patch("harness.card.machine.MAX_BACKLOG", backlog):
+        late = simulate(signature, body, kernels=KERNELS, given=given)
+    assert late.findings == plain.findings
+    for name in given:
+        assert torch.equal(late.tensors[name], plain.tensors[name])
+
+
+def test_more_tasks_than_the_backlog_holds_all_run(put_off):
+    body = f"for i in pl.range({MAX_BACKLOG + 1}):\n    a = {NEW}\n    y = self.plus(self.copy(x, a), y)"
+    ran = simulate("x: T, y: pl.InOut[T]", body, kernels=KERNELS, given={"x": 1.0, "y": 0.0})
+    assert put_off.call_count == 2 * (MAX_BACKLOG + 1)
+    assert torch.equal(ran["y"], torch.full([16, 32], MAX_BACKLOG + 1.0))
+
+
+def test_a_fault_in_a_late_task_names_its_own_round(put_off):
+    body = f"for i in pl.range(9):\n    a = {NEW}\n    y = self.plus(self.rows(x, i * 16, a), y)"
+    simulate("x: BIG, y: pl.InOut[T]", body, kernels=KERNELS).found("out-of-bounds", "i=4", at="rows")
+    assert put_off.called
+
+
+def test_a_run_that_starts_again_starts_from_the_same_tensors(put_off):
+    body = "for i in pl.range(3):\n    y = self.bump(y)\n    z = self.plus(pl.no_dep(y), z)"
+    ran = simulate("y: pl.InOut[T], z: pl.InOut[T]", body, kernels=KERNELS, given={"y": 0.0, "z": 0.0}).found("race")
+    assert put_off.called
+    assert torch.equal(ran.tensors["y"], torch.full([16, 32], 3.0))
+    assert torch.equal(ran.tensors["z"], torch.full([16, 32], 6.0))
+
+
+def test_atomic_adds_keep_the_order_of_their_submission(put_off):
+    body = f"for i in pl.range(3):\n    a = {NEW}\n    y = self.atomic(self.copy(x, a), y)"
+    simulate("x: T, y: pl.InOut[T]", body, kernels=KERNELS).clean()
+    assert not put_off.called
+
+
+def in_a_kernel(loop):
+    body = "with AT):\n    total = pl.load(x, [0, 0], [16, 32])\n    n = pl.read(ns, [0])\n"
+    return body + "".join(f"    {line}\n" for line in loop) + "    pl.store(total, [0, 0], y)"
+
+
+def test_an_invariant_that_the_first_round_skips_runs_in_the_next():
+    loop = [
+        "for i in pl.range(3):",
+        "    two = pl.tile.full([16, 32], dtype=pl.FP32, value=2.0)",
+        "    if i == 0:",
+        "        continue",
+        "    total = pl.add(total, pl.mul(two, two))",
+    ]
+    ran = simulate("x: T, ns: N, y: pl.Out[T]", in_a_kernel(loop), given={"x": 1.0})
+    assert torch.equal(ran["y"], torch.full([16, 32], 9.0))
+
+
+def test_an_invariant_follows_the_outer_loop():
+    loop = ["for i in pl.range(3):", "    step = pl.add(total, 0.0)", "    for j in pl.range(2):"]
+    loop += ["        total = pl.add(total, pl.mul(step, 0.5))"]
+    ran = simulate("x: T, ns: N, y: pl.Out[T]", in_a_kernel(loop), given={"x": 1.0})
+    assert torch.equal(ran["y"], torch.full([16, 32], 8.0))
+
+
+def test_an_invariant_faults_only_if_its_loop_runs():
+    loop = ["for i in pl.range(pl.read(ns, [1])):", "    row = 16 // n  # divides"]
+    loop += ["    total = pl.add(total, pl.load(x, [row, 0], [16, 32]))"]
+    ran = simulate("x: BIG, ns: N, y: pl.Out[T]", in_a_kernel(loop), given={"ns": 0}).clean()
+    once = execute(ran.compiled, ran.tensors | {"ns": torch.arange(32, dtype=torch.int32)})
+    once.found(once.findings[0].kind, "zero", "i=0", at="divides")
