@@ -149,17 +149,17 @@ class Machine:
         self.agent = Agent(task)
         return task
 
-    def put_off(self, kernel: Callable[..., Any], *arguments: Any) -> None:
+    def put_off(self, stage: int, kernel: Callable[..., Any], *arguments: Any) -> None:
         """Leave the task that was submitted last to `catch_up`."""
-        self.backlog.append((self.agent.task.level, self.agent, kernel, arguments))
+        self.backlog.append((stage, self.agent, kernel, arguments))
         if len(self.backlog) == MAX_BACKLOG:
             self.catch_up()
 
     def catch_up(self) -> None:
-        """Run the backlog by depth in the graph, which is an order that a card may take. If a task raises, it stays.
+        """Run the backlog stage by stage. If a task raises, it stays there.
 
-        Each kernel of a loop then serves many rounds in a row, and its code stays in the processor's caches. Without
-        a race, the results are those of any other order. With any finding, the run must start again `in_order`.
+        Each kernel of a loop then serves many rounds in a row, and its code stays in the processor's caches. Should a
+        task overtake one that it conflicts with, that shows as a race. Any finding starts the run again `in_order`.
         """
         newest, backlog = self.agent, self.backlog
         if not backlog:

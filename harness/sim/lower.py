@@ -35,7 +35,7 @@ from harness.ir.types import ScalarType, TensorType, TileType
 from harness.ir.walk import chips, free_variables, functions, signals, uses, walk
 from harness.ops.builder import plan_of
 from harness.ops.plan import Plan
-from harness.sim.loops import invariants, is_pipeline
+from harness.sim.loops import invariants, stages
 
 MAX_LOOPS = 16
 MAX_NESTING = 64
@@ -50,7 +50,6 @@ class Place:
     loops: tuple[Var | None, ...] = ()
     depth: int = 0  # Of runtime scopes.
     manual: bool = False
-    in_pipeline: bool = False
 
     def inside(self, **changes: Any) -> Place:
         return replace(self, indent=self.indent + 1, **changes)
@@ -110,6 +109,7 @@ class Lowered:
         self._events = events
         self.shares_values = self._may_share()
         self._once: dict[Stmt, str] = {}  # For each invariant of an open loop, the template of its line.
+        self._stages: dict[nodes.Launch, int] = {}  # The place in its loop of each launch that may be put off.
         self._defined: set[Var] = set()  # The scalars of this function that are never `Poison`.
         self._lines: list[str] = []
         self._places: list[tuple[Stmt | None, Place]] = []
@@ -239,9 +239,10 @@ class Lowered:
                     yield f"{flag} = True"
                 yield f"for {self._value(stmt.index)} in steps({self._values(stmt.bounds)}):"
                 yield " if now() > m.deadline: m.expire()"
-                in_pipeline = not self.program.on_host and is_pipeline(stmt, self._is_plain_call)
-                self._block(stmt.body, place.inside(loops=(*place.loops, stmt.index), in_pipeline=in_pipeline))
-                if in_pipeline:
+                pipeline = stages(stmt, self.program, self._is_plain_call)
+                self._stages |= {launch: stage for stage, launch in enumerate(pipeline)}
+                self._block(stmt.body, place.inside(loops=(*place.loops, stmt.index)))
+                if pipeline:
                     yield "m.catch_up()"
             case nodes.While():
                 yield "while now() <= m.deadline or m.expire():"
@@ -327,7 +328,8 @@ class Lowered:
             guard = f"if {self._value(launch.predicate)}: "
         if self._is_plain_call(launch):
             kernel, arguments = self._name(launch.parts[0].kernel), self._values(launch.parts[0].args)
-            later = f" if m.in_order else m.put_off({kernel}, {arguments})" * place.in_pipeline
+            stage = self._stages.get(launch)
+            later = "" if stage is None else f" if m.in_order else m.put_off({stage}, {kernel}, {arguments})"
             yield f"{guard}{kernel}(m, {arguments}){later}"
         elif launch.parts:
             blocks = self._value(launch.blocks) if launch.blocks else "1"

@@ -56,7 +56,10 @@ def test_any_loop_of_tasks_gives_what_it_gives_in_order(steps, rounds, backlog):
     with listening(Listener()):
         plain = simulate(signature, body, kernels=KERNELS, given=given)
     assert plain.compiled, plain.text
-    with mock.patch("harness.card.machine.MAX_BACKLOG", backlog):
+    with (
+        mock.patch("harness.card.machine.MAX_BACKLOG", backlog),
+        mock.patch("harness.sim.loops._share_within_a_round", return_value=True),  # Only speed may depend on that.
+    ):
         late = simulate(signature, body, kernels=KERNELS, given=given)
     assert late.findings == plain.findings
     for name in given:
@@ -77,11 +80,30 @@ def test_a_fault_in_a_late_task_names_its_own_round(put_off):
 
 
 def test_a_run_that_starts_again_starts_from_the_same_tensors(put_off):
-    body = "for i in pl.range(3):\n    y = self.bump(y)\n    z = self.plus(pl.no_dep(y), z)"
-    ran = simulate("y: pl.InOut[T], z: pl.InOut[T]", body, kernels=KERNELS, given={"y": 0.0, "z": 0.0}).found("race")
+    body = f"for i in pl.range(3):\n    a = {NEW}\n    y = self.bump(y)\n    a = self.copy(x, a)\n"
+    body += "    z = self.plus(pl.no_dep(a), z)"
+    ran = simulate("x: T, y: pl.InOut[T], z: pl.InOut[T]", body, kernels=KERNELS, given={"x": 2.0, "y": 0.0, "z": 0.0})
+    ran.found("race")
     assert put_off.called
     assert torch.equal(ran.tensors["y"], torch.full([16, 32], 3.0))
     assert torch.equal(ran.tensors["z"], torch.full([16, 32], 6.0))
+
+
+@pytest.mark.parametrize("last", ["y = self.plus(b, y)", "y = self.plus(b, y)\n    b = a"])
+def test_tasks_that_share_a_tensor_across_rounds_run_in_their_turn(put_off, last):
+    """Else later writers would stand in each reader's way, at a cost that grows with the square of the rounds."""
+    first = f"a = {NEW}\n    a = self.copy(x, a)" if "b = a" in last else "b = self.copy(x, b)"
+    body = f"b = {NEW}\nb = self.copy(x, b)\nfor i in pl.range(3):\n    {first}\n    {last}"
+    assert simulate("x: T, y: pl.InOut[T]", body, kernels=KERNELS).compiled
+    assert not put_off.called
+
+
+def test_a_task_that_overtakes_its_writer_is_noticed(put_off):
+    body = "for i in pl.range(3):\n    z = self.plus(y, z)\n    y = self.plus(z, y)"
+    with mock.patch("harness.sim.loops._share_within_a_round", return_value=True):
+        ran = simulate("y: pl.InOut[T], z: pl.InOut[T]", body, kernels=KERNELS, given={"y": 1.0, "z": 0.0})
+    assert put_off.called
+    assert torch.equal(ran["y"], torch.full([16, 32], 13.0))
 
 
 def test_atomic_adds_keep_the_order_of_their_submission(put_off):

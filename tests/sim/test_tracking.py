@@ -167,14 +167,14 @@ def test_each_access_races_exactly_when_an_earlier_one_is_in_no_order_with_it(rn
 
 @seeded(60)
 def test_a_view_that_is_stored_again_and_again_races_as_any_other(rng):
-    """Tasks run by their depth in the graph, and not as they were made."""
+    """A task may even run before one that it follows, which must show as a race."""
     graph, whole, tasks, done = Graph(), tensor(), [], []
     machine = SimpleNamespace(tells_accesses=False, races=Races(graph))
     views, kinds = [any_view(rng, whole, 64) for _ in range(rng.randint(1, 3))], rng.choice(["w", "rwww", "rwwwwa"])
     for _ in range(40):
         tasks.append(graph.task({task for task in tasks[-2:] if rng.random() < 0.8}))
     before, view = {task: ancestors(task) for task in tasks}, views[0]
-    for step, task in enumerate(sorted(tasks, key=lambda task: task.level), 1):
+    for step, task in enumerate(sorted(tasks, key=lambda task: task.id + rng.choice([0, 0, 3])), 1):
         machine.agent, site = Agent(task), SimpleNamespace(loc=Loc("kernel.py", step))
         view, does = view if rng.random() < 0.7 else rng.choice(views), rng.choice(kinds)
         if does == "r":
