@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from harness.card.audience import Audience
 from harness.card.births import CLEARED, Birth, Origins
@@ -30,6 +31,8 @@ from harness.ir.nodes import Loc, Param, Program, Var
 from harness.ir.types import TensorType
 from harness.sim.listeners import attached, audience_of
 from harness.sim.lower import Lowered, positions
+
+_BLAS = ThreadpoolController().select(user_api="blas")
 
 
 @dataclass
@@ -122,7 +125,8 @@ def _machine(program: Program, config: RunConfig, audience: Audience) -> Machine
 def _to_its_end(lowered: Lowered, machine: Machine, values: Sequence[Any]) -> tuple[Any, list[Finding], int]:
     """What the entry returns. Or else why the run stopped, and the origin of the undefined memory that stopped it."""
     try:
-        with np.errstate(all="ignore"):
+        # A tile's product is too small to share out. More threads only spin, and stall when another process runs.
+        with np.errstate(all="ignore"), _BLAS.limit(limits=1):
             returned = lowered.entry(machine, *values)
             machine.finish()
     except Fault as fault:
