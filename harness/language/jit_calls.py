@@ -139,6 +139,8 @@ def unknown_arguments(source: Source, met: set[Source]) -> Iterator[Finding]:
             own.add(callee)
             yield from unknown_arguments(callee, met)
     for stmt in _simple_statements(source.node.body):
+        if not own:
+            return
         value = getattr(stmt, "value", None)
         for call in ast.walk(value) if value else ():
             if isinstance(call, ast.Call) and (callee := follower.callee(call)) and callee in own:

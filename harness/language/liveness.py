@@ -7,16 +7,22 @@ from functools import lru_cache
 from harness.ops.registry import SPELLINGS
 
 Names = frozenset[str]
+_LEAVES = ast.Name, ast.Constant
 
 
-def _walk(node: ast.AST) -> Iterator[ast.AST]:
+def _walk(root: ast.AST) -> Iterator[ast.AST]:
     """As `ast.walk`, without the names that belong to a comprehension."""
-    yield node
-    own = {getattr(clause.target, "id", "") for clause in getattr(node, "generators", ())}
-    for child in ast.iter_child_nodes(node):
-        yield from (each for each in _walk(child) if getattr(each, "id", None) not in own)
-    if isinstance(node, ast.ListComp):  # What it goes over is read outside it.
-        yield from _walk(node.generators[0].iter)
+    pending = [root]
+    while pending:
+        yield (node := pending.pop())
+        if clauses := getattr(node, "generators", None):
+            own = {getattr(clause.target, "id", "") for clause in clauses}
+            inner = (each for child in ast.iter_child_nodes(node) for each in _walk(child))
+            yield from (each for each in inner if getattr(each, "id", None) not in own)
+            if isinstance(node, ast.ListComp):  # What it goes over is read outside it.
+                pending.append(node.generators[0].iter)
+        elif not isinstance(node, _LEAVES):
+            pending += ast.iter_child_nodes(node)
 
 
 def _names(node: ast.AST | None, context: type[ast.expr_context]) -> Names:

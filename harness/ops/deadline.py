@@ -2,17 +2,21 @@
 
 import math
 import time
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from harness.core.ambient import Ambient
 from harness.core.finding import CaseError
+from harness.core.garbage import uncollected
 from harness.ir.nodes import Loc
 
 _LIMIT = Ambient((math.inf, math.inf))  # When it ends, and how long it was.
 
 
-def compiling_for(seconds: float) -> AbstractContextManager[None]:
-    return _LIMIT.using((time.monotonic() + seconds, seconds))
+@contextmanager
+def compiling_for(seconds: float) -> Iterator[None]:
+    with _LIMIT.using((time.monotonic() + seconds, seconds)), uncollected():
+        yield
 
 
 def check_deadline(loc: Loc) -> None:

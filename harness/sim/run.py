@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -25,6 +24,7 @@ from harness.card.scheduler import Deadlock
 from harness.card.values import Data, Fault
 from harness.core.config import RunConfig
 from harness.core.finding import CaseError, Finding
+from harness.core.garbage import uncollected
 from harness.core.rings import resolve_rings
 from harness.ir.enums import FunctionType
 from harness.ir.nodes import Loc, Param, Program, Var
@@ -93,17 +93,14 @@ def _run(
     values = [_staged(lowered, on_card, *pair) for pair in zip(program.entry.params, arguments, strict=True)]
     for listener in attached():
         listener.started(machine, program)
-    collecting = gc.isenabled()
-    gc.disable()  # The graph only grows, so looking through it for garbage would cost time and free nothing.
-    try:
-        returned, stopped, origin = _to_its_end(lowered, machine, values)
-        if machine.backlog and time.monotonic() <= machine.deadline:
-            raise StartAgain
-        findings = [*stopped, *machine.findings(program.entry.loc, bool(stopped))]
-    finally:
-        machine.graph.release()
-        if collecting:
-            gc.enable()
+    with uncollected():
+        try:
+            returned, stopped, origin = _to_its_end(lowered, machine, values)
+            if machine.backlog and time.monotonic() <= machine.deadline:
+                raise StartAgain
+            findings = [*stopped, *machine.findings(program.entry.loc, bool(stopped))]
+        finally:
+            machine.graph.release()
     if origin:
         stop = UndefinedUse(findings)
         stop.use, stop.birth = stopped[-1], lowered.origins.birth(origin)
