@@ -111,12 +111,15 @@ class View:
         if extents == self.shape and self.valid is None and self.excess is None and not any(at):
             return self
         data = self.data
-        if len(at) == 2:  # The commonest rank is spelt out, for speed.
+        if len(at) == 2:  # The commonest ranks are spelt out, for speed.
             (row, column), (rows, columns), (height, width) = at, extents, data.shape
             if 0 <= row <= row + rows <= height and 0 <= column <= column + columns <= width:
                 down, across = data.strides
                 part = data[row : row + rows] if columns == width else data[row : row + rows, column : column + columns]
                 return View(self.buffer, part, self.start + row * down + column * across, self.waiter, self.writer)
+        elif len(at) == 1 and 0 <= at[0] <= at[0] + extents[0] <= len(data):
+            part = data[at[0] : at[0] + extents[0]]
+            return View(self.buffer, part, self.start + at[0] * data.strides[0], self.waiter, self.writer)
         start, where = self.start, []
         for offset, extent, limit, stride in zip(at, extents, data.shape, data.strides, strict=True):
             if not 0 <= offset <= offset + extent <= limit:

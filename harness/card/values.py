@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from operator import gt
+from operator import add, gt
 from typing import Any, NoReturn
 
 import ml_dtypes
@@ -118,10 +118,14 @@ class Pasted(Partial):
         while isinstance(tile, Pasted) and tile._under is not None:
             patches.append(tile._patch)
             tile = tile._under
-        data, undef = tile.data.copy(), tile.undef.copy()
+        data, undef = tile.data.copy(), tile.undef
+        is_defined = not np.count_nonzero(lean(undef)) and all(type(origins) is int for *_, origins in patches)
+        undef = undef if is_defined else undef.copy()
         for where, part, origins in reversed(patches):
-            data[where], undef[where] = part, origins
-        self.data, self.undef = data, undef if np.count_nonzero(undef) else all_defined(data.shape)
+            data[where] = part
+            if not is_defined:
+                undef[where] = origins
+        self.data, self.undef = data, all_defined(data.shape) if is_defined or not np.count_nonzero(undef) else undef
         self._under, self._depth = None, 0
 
 
@@ -168,6 +172,10 @@ def check_box(what: str, offsets: Sequence[int], extents: Sequence[int], shape: 
 
 def checked_box(what: str, offsets: Sequence[int], extents: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
     """`box`, for one that must lie inside `shape`."""
+    if len(shape) == 2:  # The commonest rank is spelt out, for speed.
+        (row, column), (rows, columns) = offsets, extents
+        if 0 <= row <= row + rows <= shape[0] and 0 <= column <= column + columns <= shape[1]:
+            return slice(row, row + rows), slice(column, column + columns)
     where = []
     for offset, extent, limit in zip(offsets, extents, shape):  # noqa: B905
         if not 0 <= offset <= offset + extent <= limit:
@@ -233,7 +241,7 @@ def paste(target: TileValue, shape: Extents, source: TileValue, at: Extents) -> 
     data, undef = source.corner() if isinstance(source, Partial) else (source, 0)
     where, reach = checked_box("the target tile", at, data.shape, shape), target.valid
     if reach != shape:
-        reach = tuple(max(valid, part.stop) for valid, part in zip(reach, where, strict=True))
+        reach = tuple(map(max, reach, map(add, at, data.shape)))
     return Pasted(target, where, data, undef, reach) if data.size else target
 
 

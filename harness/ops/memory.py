@@ -332,11 +332,14 @@ def assemble(
     rounds, lead = _narrowing(site, tile.type, target.type), _lead(site, tile, target, offset)
 
     shape, accumulates = target.type.shape, MemorySpace.Acc in (tile.type.space, target.type.space)
+    same_rank = len(tile.type.shape) == len(shape)
 
     def run(whole: TileValue, part: TileValue, at: Extents) -> TileValue:
-        part = track(part)
-        led = lead(part.data.shape)
-        pasted = paste(whole, shape, Partial(part.data.reshape(led), lead(part.valid), part.undef.reshape(led)), at)
+        if not same_rank:
+            part = track(part)
+            led = lead(part.data.shape)
+            part = Partial(part.data.reshape(led), lead(part.valid), part.undef.reshape(led))
+        pasted = paste(whole, shape, part, at)
         # An accumulator may yet be changed in place, so the patch cannot wait.
         return settle(pasted.data, pasted.valid, pasted.undef) if accumulates else pasted
 
