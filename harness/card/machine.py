@@ -32,7 +32,7 @@ from harness.ir.placement import LANES
 MAX_TASKS = 4_000_000
 MAX_BLOCKS = 32_767
 MAX_TENSOR_BYTES = 16 << 30
-MAX_BACKLOG = 96
+MAX_BACKLOG = 128
 
 
 class StartAgain(Exception):

@@ -46,8 +46,10 @@ def put_off():
 
 
 @settings(max_examples=120, derandomize=True, deadline=None, database=None)
-@given(st.lists(st.sampled_from(STEPS), min_size=1, max_size=4), st.integers(0, 9), st.sampled_from([1, 5, 96]))
-@example(["count(a, n)", "rows(big, pl.read(n, [0]), b)", "plus(b, y)"], 4, 96)
+@given(
+    st.lists(st.sampled_from(STEPS), min_size=1, max_size=4), st.integers(0, 9), st.sampled_from([1, 5, MAX_BACKLOG])
+)
+@example(["count(a, n)", "rows(big, pl.read(n, [0]), b)", "plus(b, y)"], 4, MAX_BACKLOG)
 def test_any_loop_of_tasks_gives_what_it_gives_in_order(steps, rounds, backlog):
     calls = [f"{re.findall('[a-z]+', step)[-1]} = self.{step}" for step in ("copy(x, a)", *steps)]
     loop = "\n    ".join([f"for i in pl.range({rounds}):", f"a = {NEW}", f"b = {NEW}", *calls])
