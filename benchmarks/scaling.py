@@ -6,6 +6,7 @@ python -m benchmarks.scaling [--tasks N] [--only NAME]
 import argparse
 import time
 import tracemalloc
+from statistics import median
 
 import torch
 
@@ -19,6 +20,7 @@ import pypto.language as pl  # noqa: E402
 
 from kernels.paged_attention import paged_attention  # noqa: E402
 
+ROUNDS = 5  # Each times both sizes, and the figures are medians.
 PREFIX_ROWS = 4000  # A load must fit on chip, so that graph has its own sizes.
 
 
@@ -116,23 +118,31 @@ def rows(program):
     return lambda tasks: (program, [torch.randn(tasks, 32), torch.zeros(tasks, 32)])
 
 
-def cost(program, tensors):
-    """The least time of three runs, and the peak of the memory that a fourth allocates."""
+def runner(program, tensors):
     named = {f"t{position}": tensor for position, tensor in enumerate(tensors)}
     specs = [TensorSpec(name, list(tensor.shape), tensor.dtype).resolved() for name, tensor in named.items()]
     config = resolve_config(RunConfig(ring_task_window=1 << 20, ring_dep_pool=(1 << 31) - 1))
-    compiled, times = EmbeddedEngine().compile(program, specs, [], config), []
-    for _ in range(3):
-        start = time.process_time()
-        findings = compiled.execute(named).findings
-        times.append(time.process_time() - start)
-        if findings:
+    compiled = EmbeddedEngine().compile(program, specs, [], config)
+
+    def run():
+        if findings := compiled.execute(named).findings:
             raise SystemExit(str(findings[0]))
+
+    return run
+
+
+def seconds_of(run):
+    start = time.process_time()
+    run()
+    return time.process_time() - start
+
+
+def peak_of(run):
     tracemalloc.start()
-    compiled.execute(named)
+    run()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return min(times), peak
+    return peak
 
 
 def main():
@@ -150,8 +160,10 @@ def main():
     for name, make in graphs.items():
         if args.only in name:
             size = PREFIX_ROWS // 10 if name == "prefix_loads" else args.tasks
-            (small, little), (seconds[name], much) = cost(*make(size)), cost(*make(10 * size))
-            time_grew = f"time x{seconds[name] / small:.1f} ({seconds[name]:.2f} s)"
+            small, large = runner(*make(size)), runner(*make(10 * size))
+            rounds = [(seconds_of(small), seconds_of(large)) for _ in range(ROUNDS)]
+            seconds[name], little, much = median(long for _, long in rounds), peak_of(small), peak_of(large)
+            time_grew = f"time x{median(long / short for short, long in rounds):.1f} ({seconds[name]:.2f} s)"
             print(f"{name}: {time_grew}, memory x{much / little:.1f} ({much / 2**20:.0f} MiB)")
     if {"flat_tiles", "reshaped_tiles"} <= seconds.keys():
         print(f"through a reshape: {seconds['reshaped_tiles'] / seconds['flat_tiles']:.2f} times as long")

@@ -6,13 +6,13 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from harness.card import edges
 from harness.card.audience import Audience
+from harness.card.backlog import MAX_BACKLOG, Backlog, Stage, StartAgain
 from harness.card.caches import Caches, line_of
 from harness.card.cluster import CORES, Cluster, meeting
 from harness.card.graph import Agent, Graph, Task, count_edges
@@ -32,11 +32,6 @@ from harness.ir.placement import LANES
 MAX_TASKS = 4_000_000
 MAX_BLOCKS = 32_767
 MAX_TENSOR_BYTES = 16 << 30
-MAX_BACKLOG = 128
-
-
-class StartAgain(Exception):
-    """Something was found while tasks ran out of the order of their submission."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,8 +52,8 @@ class Machine:
         self.all_rings = [rings]  # With several cards, each dispatch has its own.
         self.tells_accesses = "accessed" in audience.events
         self.makes_parcels = False
-        self.in_order = True  # Whether each task runs as it is submitted. See `catch_up`.
-        self.backlog: list[tuple[int, Agent, Callable[..., Any], tuple[Any, ...]]] = []
+        self.in_order = True  # Whether each task runs as it is submitted, and none waits in the backlog.
+        self.backlog = Backlog()
         self.races: Races | Caches = Races(self.graph)  # Who is told of the running kernel's accesses.
         self.clusters = ARCHITECTURES[arch].clusters
         self.scheduler, self.free = Scheduler(), FreeCores(self.clusters, 2 * self.clusters)
@@ -149,30 +144,17 @@ class Machine:
         self.agent = Agent(task)
         return task
 
-    def put_off(self, stage: int, kernel: Callable[..., Any], *arguments: Any) -> None:
+    def put_off(self, stage: Stage, kernel: Callable[..., Any], *arguments: Any) -> None:
         """Leave the task that was submitted last to `catch_up`."""
-        self.backlog.append((stage, self.agent, kernel, arguments))
-        if len(self.backlog) == MAX_BACKLOG:
+        self.backlog.add(stage, kernel, self.agent, arguments)
+        if self.backlog.size == MAX_BACKLOG:
             self.catch_up()
 
     def catch_up(self) -> None:
-        """Run the backlog stage by stage. If a task raises, it stays there.
-
-        Each kernel of a loop then serves many rounds in a row, and its code stays in the processor's caches. Should a
-        task overtake one that it conflicts with, that shows as a race. Any finding starts the run again `in_order`.
-        """
-        newest, backlog = self.agent, self.backlog
-        if not backlog:
-            return
-        backlog.sort(key=itemgetter(0))
-        backlog.reverse()
-        while backlog:
-            _, self.agent, kernel, arguments = backlog[-1]
-            kernel(self, *arguments)
-            backlog.pop()  # Its tensors are freed while they are still in the cache.
-        self.agent = newest
-        if self.found or self.races.found:
-            raise StartAgain
+        if self.backlog.size:
+            self.backlog.run(self)
+            if self.found or self.races.found:
+                raise StartAgain
 
     def job(self, launch: Launch, blocks: int, parts: Parts) -> Job:
         """For the task that was submitted last."""

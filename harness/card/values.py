@@ -10,7 +10,7 @@ Undefined memory is tracked by *origin*: 0 for a defined element, else a number 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from operator import add, gt
 from typing import Any, NoReturn
@@ -266,6 +266,7 @@ class Shortcut:
     # The quicker form, as Python of the inputs {0}, {1}..., the machine `m`, `constants`, and a `call` of `plain`.
     source: str = "{call}"
     constants: Mapping[str, object] = field(default_factory=dict)
+    by_rows: bool = False  # The quicker form treats each row by itself, and takes tiles with any number of rows.
 
     def __call__(self, *inputs: Any) -> Any:
         return self.general(*inputs)
@@ -273,8 +274,16 @@ class Shortcut:
 
 def inline(run: Callable[..., Any], source: str, **constants: object) -> Shortcut:
     """`run`, which lowered code writes out as `source`. A call costs more than most small ops do."""
-    general, plain = (run.general, run.plain) if isinstance(run, Shortcut) else (run, run)
-    return Shortcut(general, plain, source, constants)
+    return replace(_as_shortcut(run), source=source, constants=constants)
+
+
+def row_by_row(run: Callable[..., Any]) -> Shortcut:
+    """`run`, marked as `by_rows`. A function that wraps it has no such mark."""
+    return replace(_as_shortcut(run), by_rows=True)
+
+
+def _as_shortcut(run: Callable[..., Any]) -> Shortcut:
+    return run if isinstance(run, Shortcut) else Shortcut(run, run)
 
 
 def either(plain: Callable[..., Any], tracked: Callable[..., Any]) -> Callable[..., Any]:

@@ -175,7 +175,7 @@ def argument_for(frame: Frame, node: ast.expr, kernel: Function, param: Param, v
 def allocation(loc: Loc, type: TensorType, name: str) -> Allocate:
     if None in type.shape:
         raise Fault("unsupported", f"{name!r} has a dynamic shape, so pass a tensor for it")
-    why = f"{name!r} is allocated for a kernel's result, and not cleared"
+    why = f"{repr(name) if name else 'a tensor'} is allocated for a kernel's result, and not cleared"
     return Allocate(loc, Var(type), tuple(map(literal, type.shape)), why)
 
 

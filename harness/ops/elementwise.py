@@ -20,6 +20,7 @@ from harness.card.values import (
     either,
     embed,
     lean,
+    row_by_row,
     settle,
     track,
 )
@@ -85,7 +86,7 @@ def elementwise(
 
     result = dtype or given
     rounds = None if compute in (np.maximum, np.minimum, np.negative, np.abs, _relu, _spread) else arithmetic_in(result)
-    return Plan(site.tile(result, shape), either(compute, tracked), inputs, rounds=rounds)
+    return Plan(site.tile(result, shape), row_by_row(either(compute, tracked)), inputs, rounds=rounds)
 
 
 def arithmetic_in(dtype: DataType) -> tuple[DataType, str] | None:

@@ -26,6 +26,7 @@ from harness.card.values import (
     embed,
     inline,
     paste,
+    row_by_row,
     settle,
     track,
 )
@@ -193,9 +194,11 @@ def fetch(
         return embed(part.data, part.undef, shape, origin)
 
     type = site.tile(tensor.type.dtype, shape, space)
-    is_whole = _may_be_whole(tensor, offsets, shape) and valid_shape is None
-    read_whole = inline(run, f"{{0}}.read(m, {{site}}) if {_is_whole(0, shape)} else {{call}}", site=site)
-    return Plan(type, read_whole if is_whole else run, [tensor, offsets, valid_shape], machine=True, reads=[tensor])
+    plan = Plan(type, run, [tensor, offsets, valid_shape], machine=True, reads=[tensor])
+    if _may_be_whole(tensor, offsets, shape):
+        is_whole = _is_whole(0, shape) + f" and {{2}} == {shape}" * (valid_shape is not None)
+        plan.run = row_by_row(inline(run, f"{{0}}.read(m, {{site}}) if {is_whole} else {{call}}", site=site))
+    return plan
 
 
 @op("pl.load tile.load", MOVED, unit=Unit.MEMORY)
@@ -280,7 +283,7 @@ def store(
         plan.reads, plan.rounds = target, arithmetic_in(output_tensor.type.dtype)
     elif _may_be_whole(output_tensor, offsets, tile.type.shape):
         source = f"{{2}}.write(m, {{site}}, {{0}}, None, {stamp}) if {_is_whole(2, tile.type.shape)} else {{call}}"
-        plan.run = inline(run, source, site=site)
+        plan.run = row_by_row(inline(run, source, site=site))
     return plan
 
 

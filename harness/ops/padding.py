@@ -18,7 +18,9 @@ from harness.card.values import (
     all_defined,
     check_valid,
     corner,
+    inline,
     lean,
+    row_by_row,
     settle,
     track,
 )
@@ -70,7 +72,7 @@ def filler(site: Site, dtype: DataType, pad_value: Any, shape: Shape | None = No
 @op("*.fillpad", keywords=_VALUE, in_place=True)
 def fillpad(site: Site, value: Tile, pad_value: Padding = PadValue.zero) -> Plan:
     """Fills what lies outside the valid region, and makes the whole tile valid."""
-    return Plan(value.type, filler(site, value.type.dtype, pad_value), [value])
+    return Plan(value.type, row_by_row(inline(filler(site, value.type.dtype, pad_value), "{0}")), [value])
 
 
 @op("tile.fillpad_inplace", updates=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.card.values import NUMPY, Data, Fault, Partial, TileValue, either, embed, inline, lean
+from harness.card.values import NUMPY, Data, Fault, Partial, TileValue, either, embed, inline, lean, row_by_row
 from harness.core.dtypes import DataType
 from harness.ir.op import Dtypes, Trait
 from harness.ops import scratch
@@ -142,7 +142,7 @@ def _reduction(name: str, meaning: Meaning, allowed: Dtypes, near: str) -> None:
 
         rounds = arithmetic_in(dtype) if name.endswith(("sum", "prod")) else None
         run = inline(either(lambda data: reduce(data, axis), tracked), f"{{reduce}}({{0}}, {axis})", reduce=reduce)
-        plan = Plan(site.tile(dtype, shape), run, [input], rounds=rounds)
+        plan = Plan(site.tile(dtype, shape), row_by_row(run) if axis == -1 else run, [input], rounds=rounds)
         plan.stepwise = rounds is not None
         columns = input.type.shape[-1]
         if site.tensor_level and (axis == -1 or gives_index):

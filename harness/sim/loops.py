@@ -1,9 +1,10 @@
 """How a loop may be run more quickly than statement by statement."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import combinations
 from typing import Any
 
+from harness.card.backlog import Stage
 from harness.ir.flow import Flow, flow_of
 from harness.ir.nodes import (
     Allocate,
@@ -21,8 +22,10 @@ from harness.ir.nodes import (
     Var,
     While,
 )
-from harness.ir.types import TensorType
+from harness.ir.types import ScalarType, TensorType, TileType
 from harness.ir.walk import defined_in, launches, uses, walk
+
+LARGEST_STACKED = 16 << 10  # With a tile of more bytes, the arithmetic outweighs the calls that a stack saves.
 
 
 def invariants(loop: For) -> list[Apply]:
@@ -40,33 +43,52 @@ def _unconditional(body: Body) -> Iterator[Stmt]:
         yield from _unconditional(stmt.body) if isinstance(stmt, RuntimeScope) else [stmt]
 
 
-def stages(loop: For, program: Program, is_plain_call: Callable[[Launch], bool]) -> list[Launch]:
+def stages(loop: For, program: Program, is_plain_call: Callable[[Launch], bool]) -> dict[Launch, Stage]:
     """The launches of a loop of the orchestrator, if each may serve many rounds before the next does. Or else none."""
+    found, flow = list(launches(loop.body)), flow_of(program.entry)
+    outputs = {output.result for launch in found for output in launch.outputs}
 
     def can_go_on(stmt: Stmt) -> bool:
-        if isinstance(stmt, Launch):  # A kernel tells the orchestrator how much of one of its `outputs` is valid.
-            is_free = not stmt.outputs and stmt.predicate is None
-            return is_free and is_plain_call(stmt) and _is_short(stmt.parts[0].kernel)
+        if isinstance(stmt, Launch):
+            return stmt.predicate is None and is_plain_call(stmt) and _is_short(stmt.parts[0].kernel)
         if isinstance(stmt, Allocate):
             return stmt.fill is None  # Those of many rounds would all take memory.
-        return not (isinstance(stmt, For | While | Return) or (isinstance(stmt, Apply) and stmt.effects.writes))
+        if isinstance(stmt, Apply):  # Only once a kernel has run is it known how much of its outputs is valid.
+            return not stmt.effects.writes and all(outputs.isdisjoint(flow.roots(each)) for each in uses(stmt))
+        return not isinstance(stmt, For | While | Return)
 
-    found = list(launches(loop.body))
-    is_pipeline = len(found) > 1 and not program.on_host and all(map(can_go_on, walk(loop.body)))
-    return found if is_pipeline and _share_within_a_round(found, loop, program) else []
+    if len(found) < 2 or program.on_host or not all(map(can_go_on, walk(loop.body))):
+        return {}
+    tensors = [[each for each in launch.parts[0].args if isinstance(each.type, TensorType)] for launch in found]
+    held = [{root for each in some for root in flow.roots(each)} for some in tensors]
+    carried = {root for some in tensors for each in some if _is_merged(each, flow) for root in flow.roots(each)}
+    of_one_round = (outputs | {stmt.result for stmt in walk(loop.body) if isinstance(stmt, Allocate)}) - carried
+    never_written = {param.var for param in program.entry.params} - program.written
+    if not _share_only(held, of_one_round | never_written):
+        return {}
+    return {
+        launch: Stage(place, held[place] <= of_one_round and _works_by_rows(launch.parts[0].kernel))
+        for place, launch in enumerate(found)
+    }
 
 
-def _share_within_a_round(found: list[Launch], loop: For, program: Program) -> bool:
-    """Whether each tensor that two launches hold is either never written, or made anew in each round."""
-    flow, holders = flow_of(program.entry), Counter[Var]()
-    safe = {param.var for param in program.entry.params} - program.written
-    safe |= {stmt.result for stmt in walk(loop.body) if isinstance(stmt, Allocate)}
-    carried: set[Var] = set()
-    for launch in found:
-        tensors = [each for each in launch.parts[0].args if isinstance(each.type, TensorType)]
-        holders.update({root for each in tensors for root in flow.roots(each)})
-        carried.update(root for each in tensors if _is_merged(each, flow) for root in flow.roots(each))
-    return all(count == 1 or root in safe - carried for root, count in holders.items())
+def _share_only(held: list[set[Var]], allowed: set[Var]) -> bool:
+    """Otherwise the accesses to some tensor would change their order, which makes races slow to look for."""
+    return all(first & second <= allowed for first, second in combinations(held, 2))
+
+
+def _works_by_rows(kernel: Function) -> bool:
+    """Whether a short kernel's tiles are small, all have its tensors' rows, and keep each row to itself."""
+    stacked: set[Any] = {param.var for param in kernel.params if isinstance(param.var.type, TensorType)}
+    for stmt in walk(kernel.body):
+        if isinstance(stmt, Apply):
+            shaped = {each for each in stmt.inputs if isinstance(each, Var) and not isinstance(each.type, ScalarType)}
+            if shaped and not (stmt.effects.by_rows and shaped <= stacked):
+                return False
+            stacked.update(stmt.results if shaped else ())
+    types = [each.type for each in stacked]
+    is_small = all(type.nbytes <= LARGEST_STACKED for type in types if isinstance(type, TileType))
+    return is_small and len({type.shape[:-1] for type in types}) == 1 and len(types[0].shape) == 2
 
 
 def _is_merged(tensor: Expr[Any], flow: Flow) -> bool:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from harness.card.backlog import Stage
 from harness.card.births import Origins
 from harness.card.jobs import Kernel
 from harness.card.machine import Submission
@@ -109,7 +110,7 @@ class Lowered:
         self._events = events
         self.shares_values = self._may_share()
         self._once: dict[Stmt, str] = {}  # For each invariant of an open loop, the template of its line.
-        self._stages: dict[nodes.Launch, int] = {}  # The place in its loop of each launch that may be put off.
+        self._stages: dict[nodes.Launch, Stage] = {}  # The launches that may be put off.
         self._defined: set[Var] = set()  # The scalars of this function that are never `Poison`.
         self._lines: list[str] = []
         self._places: list[tuple[Stmt | None, Place]] = []
@@ -240,7 +241,7 @@ class Lowered:
                 yield f"for {self._value(stmt.index)} in steps({self._values(stmt.bounds)}):"
                 yield " if now() > m.deadline: m.expire()"
                 pipeline = stages(stmt, self.program, self._is_plain_call)
-                self._stages |= {launch: stage for stage, launch in enumerate(pipeline)}
+                self._stages |= pipeline
                 self._block(stmt.body, place.inside(loops=(*place.loops, stmt.index)))
                 if pipeline:
                     yield "m.catch_up()"
@@ -329,7 +330,11 @@ class Lowered:
         if self._is_plain_call(launch):
             kernel, arguments = self._name(launch.parts[0].kernel), self._values(launch.parts[0].args)
             stage = self._stages.get(launch)
-            later = "" if stage is None else f" if m.in_order else m.put_off({stage}, {kernel}, {arguments})"
+            later = (
+                ""
+                if stage is None
+                else f" if m.in_order else m.put_off({self._constant(stage)}, {kernel}, {arguments})"
+            )
             yield f"{guard}{kernel}(m, {arguments}){later}"
         elif launch.parts:
             blocks = self._value(launch.blocks) if launch.blocks else "1"

@@ -13,9 +13,10 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from harness.card.audience import Audience
+from harness.card.backlog import StartAgain
 from harness.card.births import CLEARED, Birth, Origins
 from harness.card.graph import Graph
-from harness.card.machine import Machine, StartAgain
+from harness.card.machine import Machine
 from harness.card.memory import Buffer, View
 from harness.card.ranks.cards import Cards
 from harness.card.residents import Resident, resident_buffers
@@ -96,7 +97,7 @@ def _run(
     with uncollected():
         try:
             returned, stopped, origin = _to_its_end(lowered, machine, values)
-            if machine.backlog and time.monotonic() <= machine.deadline:
+            if machine.backlog.size and time.monotonic() <= machine.deadline:
                 raise StartAgain
             findings = [*stopped, *machine.findings(program.entry.loc, bool(stopped))]
         finally:

@@ -9,7 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from simkit import execute, simulate
 
-from harness.card.machine import MAX_BACKLOG, Machine
+from harness.card.backlog import MAX_BACKLOG, _Stack
+from harness.card.machine import Machine
 from harness.sim.listeners import Listener, listening
 
 KERNELS = """
@@ -26,6 +27,19 @@ def atomic(self, x: T, y: pl.InOut[T]) -> T:
 def rows(self, x: BIG, row: pl.Scalar[pl.INDEX], y: pl.Out[T]) -> T:
     return pl.store(pl.load(x, [row, 0], [16, 32]), [0, 0], y)  # rows
 @KERNEL
+def soft(self, x: T, n: pl.Scalar[pl.INDEX], y: pl.Out[T]) -> T:
+    tile = pl.tile.fillpad(pl.load(x, [0, 0], [16, 32], valid_shape=[16, n]), pad_value=pl.PadValue.min)
+    peak = pl.row_max(tile, pl.create_tile([16, 32], dtype=pl.FP32))
+    return pl.store(pl.exp(pl.row_expand_sub(tile, peak)), [0, 0], y)
+@KERNEL
+def turn(self, x: T, y: pl.Out[T]) -> T:
+    tile = pl.load(x, [0, 0], [16, 32])
+    return pl.store(pl.col_expand_mul(tile, pl.col_max(tile)), [0, 0], y)
+@KERNEL
+def reread(self, x: T, y: pl.InOut[T]) -> T:
+    y = pl.store(pl.load(x, [0, 0], [16, 32]), [0, 0], y)
+    return pl.store(pl.add(pl.load(y, [0, 0], [16, 32]), 1.0), [0, 0], y)
+@KERNEL
 def count(self, x: T, n: pl.InOut[N]) -> N:
     pl.write(n, [0], pl.cast(pl.read(n, [0]) + 1, pl.INT32))
     return n
@@ -34,6 +48,7 @@ NEW = "pl.create_tensor([16, 32], dtype=pl.FP32)"
 STEPS = [  # Each writes its last argument.
     *(f"copy({pair})" for pair in ("x, a", "a, b", "b, a", "a, kept", "kept, b", "y, a", "b, z")),
     *(f"plus({pair})" for pair in ("a, y", "b, y", "x, kept", "kept, z", "x, a", "pl.no_dep(y), z")),
+    *("soft(a, 32, b)", "soft(b, 32 - i // 3, a)", "turn(a, b)", "reread(a, b)"),
     *("bump(a)", "bump(y)", "half(x, b)", "half(a, kept)", "rows(big, i * 8, a)", "count(a, n)"),
     "rows(big, pl.read(n, [0]), b)",
 ]
@@ -60,7 +75,7 @@ def test_any_loop_of_tasks_gives_what_it_gives_in_order(steps, rounds, backlog):
     assert plain.compiled, plain.text
     with (
         mock.patch("harness.card.machine.MAX_BACKLOG", backlog),
-        mock.patch("harness.sim.loops._share_within_a_round", return_value=True),  # Only speed may depend on that.
+        mock.patch("harness.sim.loops._share_only", return_value=True),  # Only speed may depend on that.
     ):
         late = simulate(signature, body, kernels=KERNELS, given=given)
     assert late.findings == plain.findings
@@ -73,6 +88,67 @@ def test_more_tasks_than_the_backlog_holds_all_run(put_off):
     ran = simulate("x: T, y: pl.InOut[T]", body, kernels=KERNELS, given={"x": 1.0, "y": 0.0})
     assert put_off.call_count == 2 * (MAX_BACKLOG + 1)
     assert torch.equal(ran["y"], torch.full([16, 32], MAX_BACKLOG + 1.0))
+
+
+SCRATCH = "pl.create_tile([16, 32], dtype=pl.FP32)"
+HALF = "pl.cast(t, pl.FP16)"
+BY_ROWS = [
+    *("pl.exp(t)", "pl.sin(t)", "pl.rsqrt(pl.abs(t))", "pl.div(t, pl.relu(t))", "pl.mul(t, s)", "pl.lrelu(t, 0.1)"),
+    *("pl.fmod(t, pl.exp(t))", "pl.tile.fillpad(t)", "pl.cast(pl.cast(t, pl.BF16), pl.FP32)"),
+    *(f"pl.row_expand_sub(t, pl.row_{name}(t, {SCRATCH}))" for name in ("sum", "max", "prod")),
+    f"pl.row_expand_add(t, pl.cast(pl.row_argmax(t, {SCRATCH}), pl.FP32))",
+    f"pl.row_expand_add(t, pl.cast(pl.row_sum({HALF}, {SCRATCH.replace('32)', '16)')}), pl.FP32))",
+]
+OTHERWISE = [
+    *("pl.col_expand_mul(t, pl.col_sum(t))", "pl.reshape(pl.transpose(t, 0, 1), [16, 32])"),
+    *("pl.add(t, pl.tile.full([16, 32], dtype=pl.FP32, value=2.0))", "pl.col_expand_add(t, t)"),
+]
+
+
+@pytest.mark.parametrize("value", BY_ROWS + OTHERWISE)
+def test_tasks_run_as_one_only_if_that_changes_no_bit(value):
+    kernel = f"""
+@KERNEL
+def work(self, x: T, s: pl.Scalar[pl.FP32], y: pl.Out[T]) -> T:
+    t = pl.load(x, [0, 0], [16, 32])
+    return pl.store({value}, [0, 0], y)
+@KERNEL
+def put(self, x: T, row: pl.Scalar[pl.INDEX], y: pl.InOut[BIG]) -> BIG:
+    return pl.store(pl.load(x, [0, 0], [16, 32]), [row, 0], y)
+"""
+    calls = "a = self.rows(x, i * 16, a)", "b = self.work(a, 0.3, b)", "y = self.put(b, i * 16, y)"
+    body = "\n    ".join(["for i in pl.range(4):", f"a = {NEW}", f"b = {NEW}", *calls])
+    with listening(Listener()):
+        plain = simulate("x: BIG, y: pl.InOut[BIG]", body, kernels=KERNELS + kernel).clean()
+    with mock.patch.object(_Stack, "write", autospec=True, side_effect=_Stack.write) as write:
+        stacked = simulate("x: BIG, y: pl.InOut[BIG]", body, kernels=KERNELS + kernel)
+    assert write.call_count == (value in BY_ROWS)
+    assert torch.equal(stacked["y"].view(torch.int32), plain["y"].view(torch.int32))
+
+
+def test_an_undefined_scalar_reaches_every_task_that_takes_it(put_off):
+    kernel = """
+@KERNEL
+def scale(self, x: T, s: pl.Scalar[pl.FP32], y: pl.Out[T]) -> T:
+    return pl.store(pl.mul(pl.load(x, [0, 0], [16, 32]), s), [0, 0], y)
+"""
+    body = f"never = {NEW}  # born\ns = pl.read(never, [0, 0])\nfor i in pl.range(3):\n    a = {NEW}\n    b = {NEW}\n"
+    body += "    y = self.plus(self.scale(self.copy(x, a), s, b), y)"
+    simulate("x: T, y: pl.InOut[T]", body, kernels=KERNELS + kernel).found("uninitialized", at="born")
+    assert put_off.called
+
+
+def test_the_valid_region_of_a_late_result_reaches_the_next_task(put_off):
+    body = """
+        for i in pl.range(4):
+            with AT):
+                part = pl.neg(pl.slice(x, [16, 32], [0, 0], valid_shape=[16, 8 + i * 8]))
+            with AT):
+                y[:] = pl.sub(y, pl.fillpad(part, pad_value=pl.PadValue.zero))
+        """
+    ran = simulate("x: T, y: pl.InOut[T]", body, given={"x": 1.0, "y": 0.0})
+    assert put_off.called
+    assert torch.equal(ran["y"], torch.tensor([4.0, 3, 2, 1]).repeat_interleave(8).expand(16, 32))
 
 
 def test_a_fault_in_a_late_task_names_its_own_round(put_off):
@@ -102,7 +178,7 @@ def test_tasks_that_share_a_tensor_across_rounds_run_in_their_turn(put_off, last
 
 def test_a_task_that_overtakes_its_writer_is_noticed(put_off):
     body = "for i in pl.range(3):\n    z = self.plus(y, z)\n    y = self.plus(z, y)"
-    with mock.patch("harness.sim.loops._share_within_a_round", return_value=True):
+    with mock.patch("harness.sim.loops._share_only", return_value=True):
         ran = simulate("y: pl.InOut[T], z: pl.InOut[T]", body, kernels=KERNELS, given={"y": 1.0, "z": 0.0})
     assert put_off.called
     assert torch.equal(ran["y"], torch.full([16, 32], 13.0))
