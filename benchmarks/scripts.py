@@ -4,8 +4,8 @@
 
 Each script with a main block runs in a process of its own, with FOLDER on its import path and every check on.
 FUNCTION is the one through which the scripts compute their goldens. A launch is timed from the caller's tensors to
-the results being back in them. Only scripts that pass count. torch and BLAS get the same threads: all, or
-`OMP_NUM_THREADS`.
+the results being back in them. Only scripts that pass count. The goldens get all cores, or `OMP_NUM_THREADS`;
+the simulator uses one.
 
 With --memory, launches are traced and not timed. The figure is the launch's arguments and the peak of what it
 allocates, over its arguments and the tensors that the program creates.
