@@ -80,7 +80,7 @@ RMS_NORM = Family(
     [16, 512],
     lambda x, w: x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * w,
     """
-    v = wide(x)
+    v = wide(x[:, :])
     squares = pl.mul(v, v)
     mean = pl.mul(pl.row_sum(squares), 1 / 512)
     unit = pl.row_expand_div(v, pl.sqrt(pl.add(mean, 1e-6)))
@@ -123,7 +123,7 @@ LAYER_NORM = Family(
     [16, 512],
     lambda x, w: F.layer_norm(x, [512], w[0], eps=1e-5),
     """
-    v = wide(x)
+    v = wide(x[:, :])
     mean = pl.mul(pl.row_sum(v), 1 / 512)
     centred = pl.row_expand_sub(v, mean)
     variance = pl.mul(pl.row_sum(pl.mul(centred, centred)), 1 / 512)
@@ -280,7 +280,7 @@ INT8_MATMUL = Family(
     [32, 64],
     _int8_matmul,
     """
-    v = wide(x)
+    v = wide(x[:, :])
     peak = pl.row_max(pl.abs(v))
     scale = pl.div(peak, 127.0)
     scaled = pl.row_expand_div(v, scale)

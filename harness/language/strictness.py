@@ -125,11 +125,13 @@ def op(frame: Frame, node: ast.expr, spelling: Spelling, args: list[Any], kwargs
         if name in values
     }
     level, builder = is_tensor_level(spelling, [*args, *kwargs.values()]), frame.builder
-    rebound = {
-        values[name]: (each.id, frame.rebound[each.id])
+    named = [
+        (values[name], each.id)
         for name, each in nodes.items()
-        if isinstance(each, ast.Name) and each.id in frame.rebound and _is_global(values.get(name))
-    }
+        if isinstance(each, ast.Name) and _is_global(values.get(name))
+    ]
+    as_given = {tensor for tensor, name in named if name not in frame.rebound}  # Its other names share that load.
+    rebound = {tensor: (name, frame.rebound[name]) for tensor, name in named if tensor not in as_given}
     written = demands.WrittenCall(str(spelling), level, builder.in_kernel, given, result, frame.known, rebound)
     try:
         demands.check(spelling, written)
