@@ -144,6 +144,7 @@ class Nightly:
         print(f"nightly [2/3]: the benchmarks of {len(cases.checked())} tests, one at a time", flush=True)
         fixed = [
             "-n0",
+            "--dist=no",  # Older versions of xdist keep it under -n0, and pytest-benchmark then times nothing.
             "--pto-min-compared=0",
             "--pto-kernel-bench",
             f"--benchmark-json={path}",

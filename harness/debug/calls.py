@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import re
+import runpy
 import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -65,6 +66,7 @@ def _tensors(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, to
 
 def _variables(error: BaseException) -> list[tuple[str, torch.Tensor]]:
     frames: list[FrameType] = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    frames = [frame for frame in frames if frame.f_globals is not vars(runpy)]  # It holds a script's variables too.
     scopes = (frame.f_locals for frame in frames if not is_ours(frame.f_code.co_filename))
     return [found for scope in scopes for name, value in list(scope.items()) for found in _tensors(name, value)]
 

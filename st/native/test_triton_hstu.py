@@ -9,8 +9,10 @@ from golden.hstu import hstu_paged_attention as golden
 from harness import DataType, PTOTestCase, TensorSpec
 from st.native.support import case, need_triton, needs_device
 
-with contextlib.suppress(ModuleNotFoundError):  # Without Triton the op is not in the build, and the marker says so.
-    import kernels.triton.hstu  # noqa: F401
+# Without Triton, or before torch 2.4, the op is not in the build, and the marker says so.
+if hasattr(torch.library, "custom_op"):
+    with contextlib.suppress(ModuleNotFoundError):
+        import kernels.triton.hstu  # noqa: F401
 
 FP32, FP16, BF16, INT32 = DataType.FP32, DataType.FP16, DataType.BF16, DataType.INT32
 HEADS = 2

@@ -2,6 +2,7 @@ import json
 import os
 import re
 import shlex
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
@@ -56,7 +57,7 @@ def failed(suite, monkeypatch):
 def test_a_bundle_holds_the_failure(failed):
     manifest = bundle.read_manifest(failed.bundle)
     assert (manifest.seed, manifest.platform, manifest.file, manifest.index) == (9, "a5sim", "test_it.py", 1)
-    assert manifest.versions["torch"] == torch.__version__
+    assert manifest.versions["torch"] == version("torch")
     inputs, expected, actual = (bundle.read_tensors(failed.bundle, group) for group in ("inputs", "expected", "actual"))
     assert expected["y"].equal(2 * inputs["x"]) and actual["y"].equal(3 * inputs["x"])
 

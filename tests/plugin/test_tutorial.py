@@ -4,11 +4,15 @@ import re
 import shlex
 from pathlib import Path
 
+import pytest
+import torch
+
 from harness import cli
 
 TEXT = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="an older torch may draw other numbers than those printed")
 def test_the_tutorial(project, capsys):
     commands = 0
     for block in re.finditer(r"```(\w+)\n(.*?)```", TEXT, re.DOTALL):

@@ -81,7 +81,7 @@ y[:, :] = tile
     suite.write(kernel(body, "lambda x: x, 0, x=torch.rand", parameters=", absolute: pl.Scalar[pl.INT64]"))
     suite.run("--mutate")
     assert suite.listed(SURVIVED) == ["@test: if absolute == 1: the condition is negated"]
-    assert suite.listed("Lines without mutants") == ["@arm"]
+    assert suite.listed("Lines without mutants") == ["@arm"], suite.outcome.out
     suite.write(kernel(body, "lambda x: x, 0", "torch.abs, 1", parameters=", absolute: pl.Scalar[pl.INT64]"))
     suite.run("--mutate")
     assert suite.says("mutants: 5 killed, 0 survived") and not suite.listed("Lines without mutants")

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 pytest.importorskip("triton", reason="Triton is not installed")
+pytest.importorskip("torch", minversion="2.4")  # For torch.library.custom_op.
 
 from kernels.triton.hstu import hstu_paged_attention
 from kernels.triton.paged_attention import paged_attention

@@ -70,14 +70,14 @@ def test_no_case_of_our_suite_sets_a_tolerance():
 @pl.jit
 def column_sums(x: pl.Tensor, y: pl.Out[pl.Tensor]):
     with pl.at(level=pl.Level.CORE_GROUP):
-        pl.store(pl.col_sum(pl.load(x, [0, 0], [128, 128])), [0, 0], y)
+        pl.store(pl.col_sum(pl.load(x, [0, 0], [512, 128])), [0, 0], y)
     return y
 
 
 class ColumnSums(PTOTestCase):
     def define_tensors(self):
         return [
-            TensorSpec("x", [128, 128], DataType.FP16, torch.randn),
+            TensorSpec("x", [512, 128], DataType.FP16, torch.randn),
             TensorSpec("y", [1, 128], DataType.FP16, is_output=True),
         ]
 
