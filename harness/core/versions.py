@@ -121,6 +121,7 @@ CHANGES: dict[str, tuple[Change, ...]] = {
         Added("pld.alloc_window_buffer", "memory_source"),
         *(Added("pld.tensor.allgather", each) for each in ("engine", "defer")),
         Behaviour("collectives as tasks", "a card's orchestrator can call all_to_all_v and allgather"),
+        Behaviour("whole-line windows", "each window buffer has cache lines of its own"),
         # The rest of the language.
         Added("pl.constexpr"),
         Added("pl.graph"),

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from harness.card.graph import Agent
-from harness.card.memory import View
+from harness.card.memory import CACHE_LINE, View
 from harness.card.ranks.cards import Cards
 from harness.card.scheduler import Steps
 from harness.card.values import NUMPY, Extents, track
@@ -81,7 +81,12 @@ def alloc_window_buffer(
         site.fail("syntax.argument", "takes a number of bytes, or a shape together with `dtype`")
     if isinstance(size, tuple) and dtype:
         return site.call("pld.alloc_window_buffer", reduce(partial(site.call, "ir.times"), size, dtype.get_byte()))
-    return Plan(_HANDLE, lambda machine, count: machine.dispatcher.allocate(site, int(count)), [size], machine=True)
+    alignment = CACHE_LINE if site.version.does("whole-line windows") else 32
+
+    def run(machine: Cards, count: int) -> Any:
+        return machine.dispatcher.allocate(site, int(count), alignment)
+
+    return Plan(_HANDLE, run, [size], machine=True)
 
 
 @op("pld.window pld_tensor.window", unit=Unit.MEMORY, traits=Trait.ON_HOST)

@@ -100,6 +100,12 @@ def neighbours(size):
     return case(Neighbours, specs, lambda t: t["y"].copy_(t["x"][:, :, :1]), config=on(2))
 
 
+@pytest.mark.pypto_version("2026-11")
+def test_a_window_buffer_has_its_own_cache_lines_from_november_on(test_runner):
+    assert_quiet(test_runner.run(neighbours(16)))
+
+
+@pytest.mark.pypto_version("2026-08")
 def test_two_small_windows_share_a_cache_line(test_runner):
     """Windows lie one after another at multiples of 32 bytes, so the write can undo the peer's signal."""
     assert_quiet(test_runner.run(neighbours(64)))

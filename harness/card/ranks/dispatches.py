@@ -40,10 +40,10 @@ class Dispatcher:
         self._with_windows: Loc | None = None  # The first dispatch that passes one.
         self._in_short_loop: Loc | None = None  # The first in a loop over fewer ranks than the run has.
 
-    def allocate(self, site: Where, size: int) -> WindowMemory:
+    def allocate(self, site: Where, size: int, alignment: int) -> WindowMemory:
         """The compiler makes each statement's buffer once, ahead of the run. A loop gets the same one every time."""
         if site not in self._allocations:
-            self._allocations[site] = WindowMemory("a window buffer", site.loc, size)
+            self._allocations[site] = WindowMemory("a window buffer", site.loc, size, alignment)
         allocation = self._allocations[site]
         if allocation.size != size:
             sizes = f"{allocation.size} bytes and then {size}"

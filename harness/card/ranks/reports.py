@@ -179,8 +179,9 @@ def _cure_of_race(order: HappensBefore, race: UnorderedPair) -> str:
     kinds = race.earlier.kind, race.later.kind
     if "line" in kinds:
         return (
-            "A scalar write, and a notify that sets, send their whole cache line back, and small window buffers share "
-            "a line. Give each its own 64 bytes, or write with a store, or notify with pld.NotifyOp.AtomicAdd"
+            "A scalar write, and a notify that sets, send their whole cache line back, and with "
+            "--pypto-version=2026-08 small window buffers share a line. Give each its own 64 bytes, or write with a "
+            "store, or notify with pld.NotifyOp.AtomicAdd"
         )
     first, second = race.earlier.agent, race.later.agent
     pairs = [(second, first), (first, second)] if kinds[0] == "read" else [(first, second), (second, first)]

@@ -15,8 +15,6 @@ from harness.card.values import Data, Extents
 from harness.core.finding import Fault
 from harness.ir.nodes import Loc
 
-_ALIGNMENT = 32
-
 
 @dataclass(eq=False)
 class WindowMemory:
@@ -25,6 +23,7 @@ class WindowMemory:
     name: str
     loc: Loc
     size: int
+    alignment: int  # It takes a multiple of this many bytes.
     ranks: set[int] = field(default_factory=set)  # The ranks of the run that are in its group.
     copies: list[WindowBuffer] = field(default_factory=list)  # By rank within the group, which is what `peer` counts.
     group: dict[WindowMemory, int] = field(default_factory=dict)  # It and its neighbours, with their first bytes.
@@ -74,7 +73,7 @@ def lay_out(allocations: Iterable[WindowMemory]) -> None:
     groups: dict[frozenset[int], dict[WindowMemory, int]] = {}
     for each in allocations:
         each.group = group = groups.setdefault(frozenset(each.ranks), {})
-        group[each] = sum(-(-earlier.size // _ALIGNMENT) * _ALIGNMENT for earlier in group)
+        group[each] = sum(-(-earlier.size // each.alignment) * each.alignment for earlier in group)
 
 
 class WindowBuffer(Buffer):
