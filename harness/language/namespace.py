@@ -9,7 +9,7 @@ from harness.core.dtypes import DataType
 from harness.core.names import did_you_mean
 from harness.core.versions import MAY_BE_NEWER
 from harness.ir import enums
-from harness.language import annotations, control, graphs, source, statements, tasks
+from harness.language import annotations, control, graphs, lanes, source, statements, tasks
 from harness.language.annotations import Annotation, Directed, MemRef, Split, Symbol
 from harness.language.frame import Keyword
 from harness.language.missing import Missing, why_unknown
@@ -42,7 +42,7 @@ class SubModule(SimpleNamespace):
 
 def keywords() -> dict[str, Keyword]:
     """The constructs that the front end reads itself, by spelling."""
-    defined = (each for module in (control, graphs, statements, tasks) for each in vars(module).values())
+    defined = (each for module in (control, graphs, lanes, statements, tasks) for each in vars(module).values())
     return {spelling: each for each in defined if isinstance(each, Keyword) for spelling in each.spellings}
 
 

@@ -1,31 +1,25 @@
-"""The constructs that make tasks and order them: `pl.at`, `pl.spmd`, `pl.submit`, clusters, lane regions and scopes."""
+"""The constructs that make tasks and order them: `pl.at`, `pl.spmd`, `pl.submit`, clusters and scopes."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from harness.core.dtypes import DataType
 from harness.core.finding import Fault
-from harness.ir import placement
-from harness.ir.enums import FunctionType, Level, MemorySpace, ParamDirection, Role, ScopeMode, SplitMode
-from harness.ir.flow import accessed
-from harness.ir.nodes import Allocate, Const, Expr, Function, Lanes, Launch, Param, Part, RuntimeScope, Stmt, Var
-from harness.ir.op import Gives, Trait
-from harness.ir.rewrite import substituted
-from harness.ir.types import INDEX, TASK_ID, ArrayType, ScalarType, TensorType, TileType
-from harness.ir.walk import applied, defined_in, free_variables, giving, uses
+from harness.ir.enums import FunctionType, Level, Role, ScopeMode, SplitMode
+from harness.ir.nodes import Const, Expr, Launch, RuntimeScope, Var
+from harness.ir.op import Trait
+from harness.ir.types import TASK_ID, TensorType
+from harness.ir.walk import applied
 from harness.language import calls, expressions, miscompiles, parameters, refusals, statements
 from harness.language.annotations import Split
 from harness.language.frame import Abandoned, Frame, Unusable, keyword
+from harness.language.outlining import block_name, outline
 from harness.language.source import Source
-from harness.language.syntax import called
-from harness.ops.builder import name_once
 from harness.ops.operands import Index, Tensor, describe, literal
-from harness.passes.kernels import storing_halves
 
 
 def _in_orchestrator(frame: Frame, what: str) -> None:
@@ -51,101 +45,6 @@ def _hints(optimizations: Any) -> dict[str, Any]:
     modes = [each.mode for each in optimizations or () if each.mode != SplitMode.NONE]
     slots = [each.slot_num for each in optimizations or () if each.slot_num is not None]
     return {**({"split": modes[0]} if modes else {}), **({"slot_num": slots[0]} if slots else {})}
-
-
-def outline(frame: Frame, node: ast.stmt, name: str, attrs: dict[str, Any], read: Callable[[], Any]) -> Launch:
-    """Make a kernel of what `read` reads, and its task, which the caller emits.
-
-    A tile that is needed after the block is stored into a new tensor.
-    """
-    before, loc = dict(frame.names), frame.loc(node)
-    outputs: list[Allocate] = []
-    hoisted: list[Stmt] = []
-    with frame.builder.block(in_kernel=True) as body:
-        with frame.within(loop=None, yields_to=None, on_return=None, slots={}, rebound={}):
-            read()
-        inside, outside = defined_in(body), free_variables(body)
-
-        def leaving(name: str, value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(leaving(name, each) for each in value)
-            if not isinstance(value, Var) or value not in inside:
-                return value
-            if isinstance(value.type, TileType):
-                annotation = frame.source.signature.parameters.get(name)
-                if getattr(annotation and annotation.annotation, "direction", None) is ParamDirection.Out:
-                    message = f"assigning to {name!r} only rebinds the name; to write the tensor, use `{name}[:] = ...`"
-                    frame.report(node, Fault("unwritten.rebound-output", message), "warning")
-                outputs.append(calls.allocation(loc, calls.output_for(value.type), name))
-                name_once(outputs[-1].result, name)
-                refusals.published(frame, node, value)
-                published = frame.call(node, "ir.publish", value, outputs[-1].result)
-                frame.known.types[published] = replace(frame.known.of(published), dtype=frame.known.of(value).dtype)
-                return published
-            if not isinstance(value.type, TensorType):
-                hoists = frame.unit.version.does("no scalar results")
-                return (hoists and _hoist(frame, value, inside, hoisted)) or calls.STAYS_INSIDE
-            found = frame.builder.flow.roots(value, outside, through_views=False)
-            return found[0] if len(found) == 1 and found[0] in outside else Unusable("is a view made inside a kernel")
-
-        changed = {name: value for name, value in frame.names.items() if value is not before.get(name)}
-        needed = frame.live.after[node] | set(frame.loop.carried if frame.loop else ())
-        frame.names.update({name: leaving(name, value) for name, value in changed.items() if name in needed})
-        for stale in changed.keys() - needed:
-            del frame.names[stale]
-    if whole := _kept_whole(frame, node):
-        attrs = {**attrs, "keeps_whole": whole}
-    captured = free_variables(body)
-    for array in (each for each in captured if isinstance(each.type, ArrayType)):
-        problem = f"this kernel uses the orchestrator's array {array.name!r}, which cannot be passed to a kernel"
-        frame.refuse(node, "syntax.array-argument", problem, cure="Read the element before the block", recoverable=True)
-    params = tuple(Param(var, loc) for var in captured)
-    kernel = Function(name, loc, FunctionType.InCore, params, tuple(body), calls.frozen(attrs))
-    for stmt in hoisted:
-        frame.emit(stmt)
-    frame.builder.body += outputs
-    written = accessed(kernel)[1]
-    returns = any(name in changed or _is_among(frame.names.get(name), written) for name in needed)
-    return Launch(loc, (Part(kernel, tuple(captured)),), Var(TASK_ID), discarded=not returns)
-
-
-def _is_among(value: Any, tensors: set[Var]) -> bool:
-    return isinstance(value, Var) and value in tensors
-
-
-def _hoist(frame: Frame, value: Var, inside: set[Var], hoisted: list[Stmt]) -> Var | None:
-    """Add to `hoisted` the statements that compute a kernel's scalar in its orchestrator. None if it cannot."""
-    if value not in inside:
-        return value
-    source = frame.builder.flow.source(value)
-    if not source or source.effects.machine or source.effects.reads or not isinstance(value.type, ScalarType):
-        return None
-    values: dict[Var, Any] = {var: _hoist(frame, var, inside, hoisted) for var in uses(source)}
-    if not all(values.values()):
-        return None
-    copy = Var(value.type, value.name)
-    hoisted.append(replace(substituted(source, {**values, value: copy}), in_kernel=False))
-    return copy
-
-
-def _kept_whole(frame: Frame, node: ast.stmt) -> str:
-    """Which products of this block the real compiler will not cut into pieces: "all", those "stored", or none.
-
-    It keeps them all if no statement follows the block, and those that are stored if a store's result is dropped.
-    """
-    last = frame.source.node.body[-1]
-    if isinstance(last, ast.Return) and node.lineno < last.lineno <= (node.end_lineno or 0):
-        return "all"
-    if not (isinstance(node, ast.With) and called(node.items[0].context_expr) == "at"):
-        return ""
-    if node is last and not frame.inlined:
-        return "all"
-    drops = any(isinstance(each, ast.Expr) and called(each.value) == "assemble" for each in node.body)
-    return "stored" if drops else ""
-
-
-def _name(frame: Frame, node: ast.stmt, hint: str) -> str:
-    return hint or f"{frame.source.name}:{node.lineno}"
 
 
 def _submit_as(frame: Frame, node: ast.For | ast.With, task: Launch, early: bool = False) -> None:
@@ -192,7 +91,7 @@ def at(
     """Makes its body one kernel, and launches that as one task."""
     _in_orchestrator(frame, "pl.at")
     if level is Level.CHIP and frame.unit.host:
-        frame.unit.host.outline(frame, node, _name(frame, node, name_hint))
+        frame.unit.host.outline(frame, node, block_name(frame, node, name_hint))
         return
     if level not in (Level.CORE_GROUP, Level.AIC, Level.AIV):
         simulated = "only CORE_GROUP is, and CHIP in a host orchestrator"
@@ -202,7 +101,7 @@ def at(
     waits_for, attrs = _task_ids(deps), _hints(optimizations)
     untracked, _ = _tensors("no_dep_args", no_dep_args), _tensors("dumps", dumps)
     before = dict(frame.names)
-    task = outline(frame, node, _name(frame, node, name_hint), attrs, lambda: statements.block(frame, node.body))
+    task = outline(frame, node, block_name(frame, node, name_hint), attrs, lambda: statements.block(frame, node.body))
     miscompiles.check_last_block(frame, node, task.parts[0].kernel)
     with frame.within(names=before):
         task = _guarded(frame, task, predicate)
@@ -301,7 +200,7 @@ def spmd(
             )
         task = calls.as_one_task(frame, read)[1]
     else:
-        task = outline(frame, node, _name(frame, node, name_hint), attrs, read)
+        task = outline(frame, node, block_name(frame, node, name_hint), attrs, read)
     task = replace(
         task, blocks=core_num, version=frame.unit.version.name, sync_start=bool(sync_start), deps=task.deps + waits_for
     )
@@ -409,71 +308,3 @@ def scope(frame: Frame, node: ast.With, mode: ScopeMode = ScopeMode.AUTO) -> boo
 def manual_scope(frame: Frame, node: ast.With) -> bool:
     """A scope in which only `deps` orders tasks."""
     return bool(scope.handler(frame, node, ScopeMode.MANUAL))
-
-
-@keyword("pl.split_aiv", ast.For)
-def split_aiv(frame: Frame, node: ast.For, n: int, *, mode: SplitMode) -> None:
-    """Runs its body on each of the two vector lanes."""
-    if n != 2:
-        raise Fault("syntax.lane-region", f"pl.split_aiv: a cluster has 2 vector lanes, not {n}")
-    if frame.builder.lanes is not None:
-        raise Fault(
-            "syntax.lane-region", "one pl.split_aiv region cannot hold another", cure="Write them one after the other"
-        )
-    if kind := next((source.kind for source in frame.unit.calling if source.kind in calls.KERNELS), None):
-        raise Fault("syntax.lane-region", f"pl.split_aiv belongs in pl.at or pl.spmd, not in an {kind.name} function")
-    if frame.builder.in_kernel:
-        _region(frame, node, mode)
-    else:
-        name = _name(frame, node, "")
-        frame.emit(outline(frame, node, name, {}, lambda: _region(frame, node, mode)))
-
-
-def _on_lane_values(value: Any, change: Callable[[Var], Any]) -> Any:
-    """Apply `change` to the values that each lane has a copy of: all but tensors and the cube's tiles."""
-    if type(value) in (tuple, list):
-        return type(value)(_on_lane_values(each, change) for each in value)
-    if not isinstance(value, Var) or isinstance(value.type, TensorType):
-        return value
-    return change(value) if getattr(value.type, "space", MemorySpace.Vec) is MemorySpace.Vec else value
-
-
-def _region(frame: Frame, node: ast.For, mode: SplitMode) -> None:
-    builder, before = frame.builder, dict(frame.names)
-    index = Var(INDEX, ast.unparse(node.target))
-    needed = frame.live.after[node] | set(frame.loop.carried if frame.loop else ())
-
-    def through(op: str, var: Var) -> Var:
-        result: Var = frame.call(node, op, var)
-        name_once(result, var.name)
-        return result
-
-    def entering(var: Var) -> Var:
-        source = builder.flow.source(var)
-        may_differ = builder.flow.merges(var) or (source and source.op.gives is Gives.BOTH_LANES)
-        return through("ir.lanes_own", var) if may_differ else var
-
-    with builder.block() as stmts, frame.within(loop=None, yields_to=None, on_return=None):
-        mentioned = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)} & frame.live.around[node]
-        frame.names.update(
-            {name: _on_lane_values(before[name], entering) for name in sorted(mentioned & before.keys())}
-        )
-        entered = dict(frame.names)
-        statements.assign(frame, node.target, index)
-        builder.lanes = mode
-        statements.block(frame, node.body)
-        builder.lanes = None
-        inside = {index, *defined_in(stmts)}
-        for name, value in list(frame.names.items()):
-            if name in before and value is entered[name]:
-                frame.names[name] = before[name]
-            elif name in needed:
-                frame.names[name] = _on_lane_values(value, lambda v: through("ir.lanes_keep", v) if v in inside else v)
-    body, axis = tuple(stmts), placement.split_axis(mode)
-    if axis is not None and not any(applied(body, Trait.CROSSES_LANES)):
-        owned = (stmt.results[0] for stmt in giving(body, Gives.OWN_LANE))
-        body = storing_halves(builder, body, axis, {*free_variables(body), *owned})
-        frame.emit(Lanes(frame.loc(node), index, mode, body, halved=True))
-    else:
-        frame.emit(Lanes(frame.loc(node), index, mode, body))
-    frame.call(node, "ir.lanes_end")
