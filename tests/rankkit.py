@@ -98,6 +98,11 @@ def on(ranks, arch="a2a3"):
     return RunConfig(platform=f"{arch}sim", distributed_config=DistributedConfig(list(range(ranks))))
 
 
+def _merged(findings):
+    """Without the warning that a form may not be on upstream's main branch."""
+    return [each for each in findings if each.code != "syntax.unmerged"]
+
+
 def launch(*functions, ranks=2, then=None, arch="a2a3", **options):
     specs = [TensorSpec(name, [ranks, 4, 16], DataType.FP32, is_output=name == "out") for name in ("x", "out")]
     try:
@@ -105,11 +110,11 @@ def launch(*functions, ranks=2, then=None, arch="a2a3", **options):
         verify(compiled.program)
         done = compiled.execute({"x": X[:ranks], "out": torch.zeros(ranks, 4, 16)})
     except CaseError as error:
-        return Got(error.findings)
+        return Got(_merged(error.findings))
     if then:
         then(compiled.program, done)
     undefined = [each for found in done.undefined.values() for each in found.explain(found.mask)]
-    return Got([*compiled.findings, *done.findings, *undefined], done.outputs["out"])
+    return Got(_merged([*compiled.findings, *done.findings, *undefined]), done.outputs["out"])
 
 
 def kernel(*body, **options):

@@ -28,7 +28,7 @@ class DataType(Enum):
     UINT64 = "uint64", 64, "int64"
     FP4 = "fp4", 4, "float4_e2m1fn_x2"
     FP4E2M1X2 = "fp4e2m1x2", 8, "float4_e2m1fn_x2"  # A pair of FP4 as one element, which is not a number.
-    FP4E1M2X2 = "fp4e1m2x2", 8, "uint8"  # Likewise of the other FP4, which can only be moved and padded.
+    FP4E1M2X2 = "fp4e1m2x2", 8, "uint8"  # Likewise of the other FP4.
     HF4 = "hf4", 4, None
     HF8 = "hf8", 8, None
     FP8E4M3FN = "fp8e4m3fn", 8, "float8_e4m3fn"

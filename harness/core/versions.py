@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import sys
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ class Added(NamedTuple):
 
     name: str
     parameter: str | None = None
+    on_main: bool = True  # False if it was seen in one pull request only. A kernel that uses it then gets a warning.
 
 
 class Removed(NamedTuple):
@@ -53,6 +54,7 @@ class Behaviour(NamedTuple):
 
     name: str
     says: str  # What holds from this version on, as a clause.
+    on_main: bool = True  # As for `Added`, where an op's check asks `WrittenCall.need`.
 
 
 class KnownBy(NamedTuple):
@@ -62,6 +64,8 @@ class KnownBy(NamedTuple):
 
 
 Change = Added | Removed | Deprecated | NewDefault | Behaviour | KnownBy
+
+_proposed = partial(Added, on_main=False)
 
 # For each version, oldest first: how it differs from the one before.
 CHANGES: dict[str, tuple[Change, ...]] = {
@@ -75,23 +79,27 @@ CHANGES: dict[str, tuple[Change, ...]] = {
         Removed("pl.create_tensor", "init_value", "Fill the tensor in a kernel, as in `t[:] = pl.full(...)`"),
         *map(Added, ("pl.NZ", "pl.AccPhase", "pl.STPhase", "pl.CachePolicy", "pl.KernelType", "pl.SyncAllMode")),
         *map(Added, ("pl.tensor.set_cache_policy", "pl.tile.select", "pl.tensor.matmul_mx")),
-        *map(Added, ("pl.tile.quant_mx", "pl.tensor.quant_mx", "pl.tile.tmov_x2zz", "pl.tile.dequant")),
-        *map(Added, ("pl.tile.quant", "pl.FP4E2M1X2", "pl.MX_A_ND")),
-        *(Added(f"pl.{level}img2col") for level in ("", "tile.", "tensor.")),
-        *map(Added, ("pl.tensor.subview", "pl.tile.quant_mx_raw", "pl.FP4E1M2X2")),
-        *(Added(f"pl.{each}", "aiv_subblockid") for each in ("tpush_to_aic", "tpop_from_aic")),
-        *map(Added, ("pl.tile.gemv_mx", "pl.tile.gemv_mx_acc", "pl.tile.gemv_mx_bias")),
-        *(Added(f"pl.system.{each}") for each in ("barrier", "set_flag", "wait_flag", "get_buf", "rls_buf")),
-        *map(Added, ("pl.system.set_intra_block", "pl.system.wait_intra_block")),
+        *map(Added, ("pl.tile.quant_mx", "pl.tensor.quant_mx", "pl.tile.quant_mx_raw", "pl.tile.tmov_x2zz")),
+        *map(Added, ("pl.FP4E2M1X2", "pl.FP4E1M2X2", "pl.MX_A_ND")),
+        *(Added(f"pl.system.{each}") for each in ("barrier", "set_flag", "wait_flag")),
+        *(_proposed(f"pl.{level}img2col") for level in ("", "tile.", "tensor.")),
+        *(_proposed(f"pl.tile.{each}") for each in ("quant", "dequant", "gemv_mx", "gemv_mx_acc", "gemv_mx_bias")),
+        *(_proposed(f"pl.system.{each}") for each in ("get_buf", "rls_buf", "set_intra_block", "wait_intra_block")),
+        *(_proposed(f"pl.{each}", "aiv_subblockid") for each in ("tpush_to_aic", "tpop_from_aic")),
+        *(_proposed(f"pl.{side}_initialize_pipe", key) for side in ("aic", "aiv") for key in ("c2v_dtype", "pre_relu")),
+        *(_proposed(f"pl.matmul_mx{form}", "acc_phase") for form in ("", "_acc", "_bias")),
+        *(_proposed("pl.tensor.view", each) for each in ("offsets", "steps")),
+        _proposed("pl.tensor.subview"),
+        _proposed("pl.tile.quant_mx_raw", "canonical_axis1"),
+        _proposed("pl.system.barrier", "core_type"),
+        Deprecated("pl.FP4", None, "Use pl.FP4E2M1X2, whose last axis counts pairs"),
         *(Deprecated(f"pl.system.bar_{each}", None, "Use pl.system.barrier(pipe=...)") for each in ("v", "m", "all")),
         *(Deprecated(f"pl.system.{each}", "core_type", "Use pl.KernelType") for each in ("sync_set", "sync_wait")),
         Deprecated("pl.system.syncall", "core_type", "Use pl.KernelType"),
         Deprecated("pl.system.syncall", "mode", "Use pl.SyncAllMode"),
         *(Deprecated(f"pl.{each}", "acc_phase", "Use pl.AccPhase") for each in ("gemv", "gemv_acc", "gemv_bias")),
-        *(Added(f"pl.matmul{form}", "acc_phase") for form in ("", "_acc", "_mx", "_mx_acc", "_mx_bias")),
+        *(Added(f"pl.matmul{form}", "acc_phase") for form in ("", "_acc")),
         *(Added(f"pl.matmul{form}", "tf32_mode") for form in ("", "_acc", "_bias")),
-        *(Added(f"pl.{side}_initialize_pipe", each) for side in ("aic", "aiv") for each in ("c2v_dtype", "pre_relu")),
-        *(Added("pl.tensor.view", each) for each in ("offsets", "steps")),
         Added("pl.tile.batch_matmul_acc", "init_cond"),
         Added("pl.tile.ci", "tmp"),
         *(Added("pl.cast", each) for each in ("saturation_mode", "tmp")),
@@ -107,19 +115,21 @@ CHANGES: dict[str, tuple[Change, ...]] = {
         Behaviour("flat gather", "pl.gather with an index and no `dim` indexes the flattened source"),
         Behaviour("views of MX scales", "a tensor in an MX layout can be sliced and viewed"),
         Behaviour("whole FP16 sorts", "sort32 gives four FP16 elements for each one, which holds all the pairs"),
-        Behaviour("precise rsqrt of tiles", "rsqrt of a tile takes `high_precision` with its scratch tile"),
-        Behaviour("FP8E5M2 in MX", "the MX products take FP8E5M2 too"),
+        Behaviour("precise rsqrt of tiles", "rsqrt of a tile takes `high_precision`", on_main=False),
+        Behaviour("FP8E5M2 in MX", "the MX products take FP8E5M2 too", on_main=False),
+        Behaviour("scales into Mat", "pl.assemble of tiles takes `pre_quant`", on_main=False),
+        Behaviour("any pipe's barrier", "pl.system.barrier takes other pipes than V, M and ALL", on_main=False),
         Behaviour("any scattered reduction", "reduce_scatter in a kernel takes Max, Min and Prod too"),
         Behaviour(
             "counted rows", "all_to_all_v waits for its peers, takes INT8, and sends only the rows that it counts"
         ),
-        Behaviour("shards of Mat", "on a5 pl.aiv_shard takes a tile in Mat too"),
+        Behaviour("shards of Mat", "on a5 pl.aiv_shard takes a tile in Mat too", on_main=False),
         Behaviour("rows broadcast", "the arithmetic of tensors repeats a second operand of one row"),
         Added("pld.tensor.all_to_all_v", "core_num"),
         *map(Added, ("pld.tensor.put_async", "pld.tensor.get_async")),
-        *map(Added, ("pld.tensor.indexed_all_to_all_v", "pld.num_workers", "pld.system.num_workers")),
+        *map(_proposed, ("pld.tensor.indexed_all_to_all_v", "pld.num_workers", "pld.system.num_workers")),
         Added("pld.alloc_window_buffer", "memory_source"),
-        *(Added("pld.tensor.allgather", each) for each in ("engine", "defer")),
+        *(_proposed("pld.tensor.allgather", each) for each in ("engine", "defer")),
         Behaviour("collectives as tasks", "a card's orchestrator can call all_to_all_v and allgather"),
         Behaviour("whole-line windows", "each window buffer has cache lines of its own"),
         # The rest of the language.
@@ -190,6 +200,16 @@ class Version:
                 return self._fault("syntax.deprecated", problem, row.cure, _before(since))
         return None
 
+    def doubt(self, name: str, parameter: str | None = None) -> Fault | None:
+        """A warning about a name, a parameter or a behaviour that may never have reached the main branch."""
+        for since, row in _rows(name):
+            if isinstance(row, Added | Behaviour) and not row.on_main and self.name >= since:
+                if isinstance(row, Behaviour):
+                    return _unmerged(f"a compiler in which {row.says}")
+                if row.parameter == parameter:
+                    return _unmerged(f"{name}({parameter}=...)" if parameter else name)
+        return None
+
     def defaults(self, name: str) -> dict[str, Any]:
         """The defaults of an op's parameters, where they are not the newest."""
         rows = reversed(_rows(name))
@@ -216,6 +236,11 @@ class Version:
 
     def setting(self, other: str) -> str:
         return f"This run follows PyPTO {self.name}; if yours is {other}, set --pypto-version={other}"
+
+
+def _unmerged(what: str) -> Fault:
+    problem = f"only some branches of PyPTO are known to have {what}, so your compiler may refuse this call"
+    return Fault("syntax.unmerged", problem, cure="Compile the kernel with the real toolchain, or accept this finding")
 
 
 @cache

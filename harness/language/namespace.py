@@ -77,6 +77,7 @@ def names() -> dict[str, Any]:
         "InlineFunction": source.Source,
         "DataType": DataType,
         **{each.value: each for each in DataType if each.is_pair()},
+        **dict.fromkeys(("A2A3CachePolicy", "A5CachePolicy"), enums.CachePolicy),
         "Mem": enums.MemorySpace,
         "Out": Directed(enums.ParamDirection.Out),
         "InOut": Directed(enums.ParamDirection.InOut),

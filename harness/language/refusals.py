@@ -34,7 +34,7 @@ from harness.language.source import Source
 from harness.language.syntax import called
 from harness.language.variables import Variables
 from harness.ops.builder import is_tensor_level
-from harness.ops.compiler_rules import check_call, check_scalars, deprecations, takes_variables
+from harness.ops.compiler_rules import check_call, check_scalars, takes_variables
 from harness.ops.operands import ParserFault, literal
 from harness.ops.registry import Spelling
 from harness.ops.written import Number, WrittenCall
@@ -188,7 +188,7 @@ def op(frame: Frame, node: ast.expr, spelling: Spelling, args: list[Any], kwargs
         check_call(written)
     except Fault as fault:
         frame.report(node, fault)
-    for warning in deprecations(written):
+    for warning in written.warnings:
         frame.report(node, warning, "warning")
 
 

@@ -147,7 +147,7 @@ class Site:
             return plan
         touched = (each.type for each in (*plan.reads, *plan.writes, plan.alias) if each)
         if not plan.knows_nz and any(getattr(each, "layout", None) is TensorLayout.NZ for each in touched):
-            self.fail("unsupported.layout", "a pl.NZ tensor can only be loaded, or sliced into whole matrices")
+            self.fail("unsupported.layout", "a pl.NZ tensor can only be loaded, stored to, or sliced into matrices")
         types = plan.type if isinstance(plan.type, tuple) else (plan.type,) if plan.type else ()
         if any(isinstance(each, TileType) for each in types):
             self.need_kernel()

@@ -275,7 +275,7 @@ def cast(
             site.fail("syntax.argument", "a scalar takes no `mode`: it converts as in C")
         return unfolded(site.call("ir.convert", input, target_type))
     source = input.type.dtype
-    if DataType.FP4E2M1X2 in (source, target_type):
+    if source.is_pair() or target_type.is_pair():
         return _cast_of_pairs(site, input, target_type, mode, saturation_mode)
     if target_type in (source, input.type.nominal):
         why = "" if input.type.nominal is None else f": a product is {source}, and is narrowed as it is stored"
@@ -315,6 +315,21 @@ def _cast_of_pairs(site: Site, tile: Any, target: DataType, mode: str | int, sat
     """A pair holds two FP4, the first in its low bits. So the last axis doubles or halves."""
     if {tile.type.dtype, target} <= {DataType.FP4, DataType.FP4E2M1X2}:
         site.fail("dtype.same-cast", f"the compiler refuses a cast of {tile.type.dtype} to {target}")
+    if site.choice("mode", mode, MODES) == "odd":
+        site.fail("syntax.argument", "pairs of FP4 have no mode 'odd'")
+    if DataType.FP4E1M2X2 in (tile.type.dtype, target):  # The card converts it only to and from BF16.
+        site.need_a5()
+        if tile.type.dtype is target:
+            site.fail("dtype.same-cast", f"the compiler refuses a cast of {target} to itself")
+        if target is DataType.FP4E1M2X2:
+            if tile.type.dtype not in (DataType.BF16, DataType.FP4E2M1X2):
+                site.fail("dtype.operand", f"makes {target} only of BF16 or FP4E2M1X2", cure="Cast to BF16 first")
+            values = tile if tile.type.dtype is DataType.BF16 else site.call("*.cast", tile, DataType.BF16)
+            return site.call("ir.paired", site.call("ir.to_e1m2", values, site.choice("mode", mode, MODES)), target)
+        values = site.call("ir.from_e1m2", site.call("ir.unpaired", tile))
+        if target is DataType.BF16:
+            return values
+        return site.call("*.cast", values, target, mode, saturation_mode=saturation)
     if target is DataType.FP4E2M1X2:
         return site.call("ir.paired", site.call("*.cast", tile, DataType.FP4, mode))
     return site.call("*.cast", site.call("ir.unpaired", tile), target, mode, saturation_mode=saturation)
@@ -334,10 +349,10 @@ def unpaired(site: Site, tile: Tile) -> Plan:
 
 
 @op("ir.paired", unit=Unit.MEMORY)
-def paired(site: Site, tile: Tile) -> Plan:
+def paired(site: Site, tile: Tile, dtype: DataType = DataType.FP4E2M1X2) -> Plan:
     *rows, columns = tile.type.shape
     if columns % 2:
-        raise Fault("syntax.shape", f"FP4E2M1X2 holds pairs, so the last axis must be even, not {columns}")
+        raise Fault("syntax.shape", f"{dtype} holds pairs, so the last axis must be even, not {columns}")
 
     def plain(values: Data) -> Data:
         codes = values.view(np.uint8)
@@ -348,8 +363,29 @@ def paired(site: Site, tile: Tile) -> Plan:
         undef = np.maximum(values.undef[..., ::2], values.undef[..., 1::2])
         return settle(plain(values.data), (*values.valid[:-1], -(-values.valid[-1] // 2)), undef)
 
-    result = replace(tile.type, dtype=DataType.FP4E2M1X2, shape=(*rows, columns // 2))
+    result = replace(tile.type, dtype=dtype, shape=(*rows, columns // 2))
     return Plan(result, either(plain, tracked), [tile], alias=tile, uses_bits=True)
+
+
+# E1M2 is a sign bit and a count of quarters, up to 7. Between these ops and the pairs, its codes travel as FP4.
+
+
+@op("ir.from_e1m2", traits=Trait.CONVERTS)
+def from_e1m2(site: Site, codes: Tile) -> Plan:
+    values = (np.outer([1.0, -1.0], np.arange(8)).reshape(-1) / 4).astype(NUMPY[DataType.BF16])
+    plan = elementwise(site, lambda data: values[data.view(np.uint8) & 15], codes, dtype=DataType.BF16)
+    return replace(plan, uses_bits=True)
+
+
+@op("ir.to_e1m2", traits=Trait.CONVERTS | Trait.DECIDES)
+def to_e1m2(site: Site, values: Tile, mode: str) -> Plan:
+    def encode(data: Data) -> Data:
+        x = data.astype(np.float32)
+        quarters = np.minimum(np.abs(np.nan_to_num(MODES[mode](x * 4))), 7).astype(np.uint8)
+        codes: Data = quarters | np.signbit(x).astype(np.uint8) << 3
+        return codes.view(NUMPY[DataType.FP4])
+
+    return replace(elementwise(site, encode, values, dtype=DataType.FP4), uses_bits=True)
 
 
 def _in_turn(steps: list[Convert]) -> Convert:

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from enum import Enum
 from inspect import Parameter
+from itertools import islice, starmap
 from typing import Any
 
 from harness.core.dtypes import DataType
-from harness.core.finding import Fault
 from harness.ir.nodes import Expr
 from harness.ir.op import Unit
 from harness.ir.types import TensorType, TileType, show_shape
@@ -36,12 +36,6 @@ def check_call(call: WrittenCall) -> None:
     _check_version(call)
 
 
-def deprecations(call: WrittenCall) -> list[Fault]:
-    name = written(call.spelling.op.spellings[0])
-    strings = [parameter for parameter, value in call.args.items() if isinstance(value, str)]
-    return [fault for parameter in (None, *strings) if (fault := call.version.deprecation(name, parameter))]
-
-
 def _check_version(call: WrittenCall) -> None:
     """Whether this version of PyPTO has the op at this level, and each parameter, enumeration, layout and dtype."""
     given = {name: value for name, value in call.args.items() if value is not None}
@@ -50,10 +44,13 @@ def _check_version(call: WrittenCall) -> None:
     names += [f"pl.{each.type.layout.name}" for each in call.operands if isinstance(each.type, TensorType)]
     names += [f"pl.{each.name}" for each in given.values() if isinstance(each, DataType)]
     names += [f"pl.{each.type.dtype.name}" for each in call.operands]
-    refusals = [call.version.refusal(name) for name in names]
-    refusals += [call.version.refusal(written(call.spelling.op.spellings[0]), parameter) for parameter in given]
-    if refusal := next(filter(None, refusals), None):
+    version, first = call.version, written(call.spelling.op.spellings[0])
+    used = [*((name, None) for name in names), *((first, parameter) for parameter in given)]
+    if refusal := next(filter(None, starmap(version.refusal, used)), None):
         raise refusal
+    as_strings = (each for each in used if each[1] is None or isinstance(given[each[1]], str))
+    call.warnings += filter(None, starmap(version.deprecation, as_strings))
+    call.warnings += islice(filter(None, starmap(version.doubt, used)), 1)
 
 
 def _check_arguments(call: WrittenCall) -> None:

@@ -60,7 +60,7 @@ from harness.ops.operands import (
     describe,
     literal,
 )
-from harness.ops.packed import PACKED_LAYOUTS, fetch_packed
+from harness.ops.packed import PACKED_LAYOUTS, fetch_packed, store_packed
 from harness.ops.plan import Plan
 from harness.ops.quantise import drain, narrowing
 from harness.ops.registry import Family, dtypes
@@ -241,6 +241,9 @@ def store(
     """Writes the valid region of a tile into a tensor at `offsets`, and gives that tensor."""
     site.need_kernel()
     check_policy(site, cache, of_store=True)
+    if output_tensor.type.layout is TensorLayout.NZ:
+        is_plain = atomic is AtomicType.None_ and pre_quant is None and not pre_relu
+        return store_packed(site, tile, offsets, output_tensor, is_plain)
     tile = drain(site, tile, output_tensor.type.dtype, pre_quant, pre_relu)
     rounds = narrowing(site, tile.type, output_tensor.type)
     lead, same_rank = _lead(site, tile, output_tensor, offsets), len(tile.type.shape) == len(offsets)
@@ -318,6 +321,8 @@ def _check_assemble(call: WrittenCall, target: Any, source: Any, offset: Any, **
     on_chip = isinstance(target.type, TileType)
     if on_chip:
         check_64_bits(call, offset)
+        if call.args.get("pre_quant") is not None:
+            call.need("scales into Mat", "syntax.argument", "takes no `pre_quant`")
     if len(source.type.shape) == len(offset):
         is_moved_whole = on_chip or not call.in_kernel  # An orchestrator makes the source a slice of the target.
         check_inside(call, target, offset, source.type.shape if is_moved_whole else call.valid(source))
@@ -354,9 +359,9 @@ def assemble(
         site.same_rank(target, offset=offset)
         return Plan(None, _place, [target, source, offset], gives=target)
     tile = site.load(given) if isinstance(source.type, TensorType) else given
-    tile = drain(site, tile, target.type.dtype, pre_quant, pre_relu)
     if isinstance(target.type, TensorType):
-        return store(site, tile, offset, into, atomic=atomic)
+        return store(site, tile, offset, into, atomic=atomic, pre_quant=pre_quant, pre_relu=pre_relu)
+    tile = drain(site, tile, target.type.dtype, pre_quant, pre_relu)
     rounds, lead = narrowing(site, tile.type, target.type), _lead(site, tile, target, offset)
 
     shape, accumulates = target.type.shape, MemorySpace.Acc in (tile.type.space, target.type.space)

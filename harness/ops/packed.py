@@ -11,12 +11,12 @@ import numpy as np
 
 from harness.card.machine import Machine
 from harness.card.memory import View
-from harness.card.values import Data, Extents, TileValue, check_valid, corner, embed, track
+from harness.card.values import Data, Extents, Partial, TileValue, check_valid, corner, embed, track
 from harness.core.dtypes import DataType
 from harness.core.finding import Fault
 from harness.ir.enums import MemorySpace, TensorLayout
 from harness.ops.builder import Site
-from harness.ops.operands import Memory, Offsets, Shape, Tensor, ValidShape
+from harness.ops.operands import Memory, Offsets, Shape, Tensor, Tile, ValidShape
 from harness.ops.plan import Plan
 
 MX_LAYOUTS = (TensorLayout.MX_A_ZZ, TensorLayout.MX_B_NN)
@@ -94,3 +94,36 @@ def fetch_packed(
         return embed(data, undef, shape, origin)
 
     return Plan(type, run, [tensor, offsets, valid_shape], machine=True, reads=[tensor], knows_nz=True)
+
+
+def store_packed(site: Site, tile: Tile, offsets: Offsets, tensor: Tensor, is_plain: bool) -> Plan:
+    """Write an accumulator into a tensor in NZ. The store `is_plain` if it neither adds nor scales."""
+    site.same_rank(tensor, offsets=offsets)
+    shape, dtypes = tile.type.shape, {tile.type.dtype, tensor.type.dtype}
+    if (
+        site.builder.arch != "a2a3"
+        or tile.type.space is not MemorySpace.Acc
+        or dtypes != {DataType.FP32}
+        or not is_plain
+    ):
+        site.fail("syntax.layout", "a pl.NZ tensor takes only a plain store of an FP32 accumulator, as FP32, on a2a3")
+    if len(shape) != 2 or len(offsets) < 2 or shape[0] != tensor.type.shape[-2] or shape[0] % 16 or shape[1] % 16:
+        site.fail("alignment.boxes", f"{tile.type} must be multiples of 16, with all the rows of {tensor.type}")
+    packing, store_id = Packing.of(TensorLayout.NZ, DataType.FP32), site.store_id()
+    extents = packing.in_memory((1,) * (len(offsets) - 2) + shape)
+
+    def run(machine: Machine, value: TileValue, at: Extents, view: View) -> None:
+        if not (packing.divides(at) and packing.divides(view.shape)):
+            boxes = f"boxes of {packing.height} by {packing.width}"
+            raise Fault("alignment.boxes", f"the offset {list(at)} into {list(view.shape)} must keep to {boxes}")
+        data, undef = value.corner() if isinstance(value, Partial) else (value, None)
+        if data.shape != shape:
+            raise Fault(
+                "syntax.valid-shape", f"a pl.NZ tensor takes a whole tile, and only {list(data.shape)} is valid"
+            )
+        memory = view.reinterpreted(packing.in_memory(view.shape), view.data.dtype)
+        undef = None if undef is None else packing.pack(undef).reshape(extents)
+        window = memory.window(packing.start(at), extents)
+        window.write(machine, site, packing.pack(data).reshape(extents), undef, store_id)
+
+    return Plan(None, run, [tile, offsets, tensor], machine=True, writes=[tensor], gives=tensor, knows_nz=True)

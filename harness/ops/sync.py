@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from harness.card.machine import Machine
 from harness.card.memory import View
@@ -30,6 +31,7 @@ from harness.ops.builder import Site
 from harness.ops.operands import Index, Indices, Offsets, Tensor
 from harness.ops.plan import Plan
 from harness.ops.registry import Family
+from harness.ops.written import WrittenCall
 
 op = Family("Events and barriers")
 
@@ -44,7 +46,12 @@ for _name in ("bar_v", "bar_m", "bar_all"):
     op(f"system.{_name}", unit=Unit.CONTROL)(_no_effect)
 
 
-@op("system.barrier", unit=Unit.CONTROL, traits=Trait.ORDERS_PIPES)
+def _check_pipe(call: WrittenCall, pipe: PipeType, **_: Any) -> None:
+    if pipe not in (PipeType.V, PipeType.M, PipeType.ALL):
+        call.need("any pipe's barrier", "syntax.argument", "takes the pipe V, M or ALL")
+
+
+@op("system.barrier", unit=Unit.CONTROL, traits=Trait.ORDERS_PIPES, checks=[_check_pipe])
 def barrier(site: Site, *, pipe: PipeType, core_type: KernelType | None = None) -> Plan:
     """Waits for the work of one pipe of this core. Those pipes are not simulated, so it changes nothing."""
     _side(site, core_type)

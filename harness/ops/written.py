@@ -129,6 +129,7 @@ class WrittenCall:
     result: Any
     known: Knowledge
     rebound: Mapping[Expr[Any], tuple[str, int]]  # Operands that the kernel has assigned to: their names, and the line.
+    warnings: list[Fault] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -141,6 +142,7 @@ class WrittenCall:
         """Refuse the call in the versions of PyPTO that lack this behaviour."""
         if not self.version.does(behaviour):
             self.fail(code, problem, cure=self.version.note(behaviour), recoverable=True)
+        self.warnings += filter(None, [self.version.doubt(behaviour)])
 
     @property
     def operands(self) -> list[Expr[Any]]:

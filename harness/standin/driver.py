@@ -209,6 +209,7 @@ def compile(
     *,
     execution_mode: ExecutionMode | None = None,
     allow_reg_spill: bool = False,
+    enable_software_pipeline: bool | None = None,
     enable_buffer_ir: bool | None = None,
 ) -> CompiledProgram:
     """Of these settings only the target and the runtime can change a result."""
@@ -251,7 +252,7 @@ def run(program: object, *tensors: Any, config: RunConfig | None = None) -> Comp
 
 
 class PassContext(ExitStack):
-    """`with PassContext([], runtime=...)`. Its other settings cannot change a result."""
+    """`with PassContext([], runtime=..., enable_buffer_ir=...)`. Its other settings cannot change a result."""
 
     active: list[PassContext] = []
 
@@ -266,6 +267,7 @@ class PassContext(ExitStack):
         enable_pypto_l0c_double_buffer: bool = False,
         runtime: RuntimeKind | None = None,
         enable_buffer_ir: bool | None = None,
+        enable_software_pipeline: bool = False,
     ) -> None:
         super().__init__()
         if instruments:
@@ -273,14 +275,16 @@ class PassContext(ExitStack):
                 "unsupported.pass-instruments",
                 "instruments watch the passes of the real PyPTO toolchain, and none runs here",
             )
-        self.runtime = runtime
+        self.runtime, self.enable_buffer_ir = runtime, enable_buffer_ir
 
     def __enter__(self) -> PassContext:
         self.active.append(self)
         self.callback(self.active.pop)
-        if self.runtime:
+        given: dict[str, Any] = {
+            "runtime": self.runtime and self.runtime.value,
+            "enable_buffer_ir": self.enable_buffer_ir,
+        }
+        if changes := {name: value for name, value in given.items() if value is not None}:
             outer = session_config()
-            self.enter_context(
-                using_config(replace(outer, platform=Inherited(outer.platform), runtime=self.runtime.value))
-            )
+            self.enter_context(using_config(replace(outer, platform=Inherited(outer.platform), **changes)))
         return self

@@ -162,7 +162,7 @@ def run(text, *, level="tile", arch="a2a3", version=None, **operands):
 looking_into_mat = patch.object(instructions, "_transfers", lambda placed, stmt: ())
 
 
-def execute(program, specs, tensors, arch="a2a3", version=None):
+def execute(program, specs, tensors, arch="a2a3", version=None, left_out=(MSCATTER, "syntax.unmerged")):
     """Runs any program. What its entry allocates and returns are the results."""
     try:
         compiled = EmbeddedEngine().compile(program, specs, [], RunConfig(platform=f"{arch}sim", pypto_version=version))
@@ -176,11 +176,11 @@ def execute(program, specs, tensors, arch="a2a3", version=None):
             tensors[position] = torch.empty(shape, dtype=value.type.dtype.torch_dtype)
         done = compiled.execute(tensors)
     except CaseError as error:
-        return Got(findings=error.findings)
+        return Got(findings=[each for each in error.findings if each.code != "syntax.unmerged"])
     run_wide(compiled.program, done)
     masks = {name: torch.zeros(tensor.shape, dtype=torch.bool) for name, tensor in done.outputs.items()}
     masks.update({name: undefined.mask for name, undefined in done.undefined.items()})
-    findings = [each for each in (*compiled.findings, *done.findings) if each.code != MSCATTER]
+    findings = [each for each in (*compiled.findings, *done.findings) if each.code not in left_out]
     return Got(done.outputs, masks, findings)
 
 

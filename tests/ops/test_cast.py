@@ -166,7 +166,7 @@ def test_fp4_there_and_back(mode):
     values, x = torch.cat([-sizes[1:].flip(0), sizes]), torch.arange(-32, 32, dtype=torch.float64).view(1, 64) / 8
     below = torch.searchsorted(values, x, right=True) - 1
     expected = rounded(x, values[below], values[torch.searchsorted(values, x)], below % 2 == 1, mode)
-    got = run(f"pl.cast(pl.cast(a, pl.FP4, mode={mode!r}), pl.BF16)", arch="a5", a=x.bfloat16())
+    got = run(f"pl.cast(pl.cast(a, pl.FP4, mode={mode!r}), pl.BF16)", arch="a5", version="2026-08", a=x.bfloat16())
     got.equals(expected.bfloat16())
 
 

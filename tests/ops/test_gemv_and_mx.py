@@ -102,6 +102,7 @@ needs_e8m0 = pytest.mark.skipif(not hasattr(torch, "float8_e8m0fnu"), reason="th
 
 
 @needs_e8m0
+@pytest.mark.pypto_version("2026-08")  # For pl.FP4.
 @each(CALLS)
 @quick
 @given(

@@ -432,7 +432,84 @@ def test_the_other_fp4_is_moved_and_padded_as_bytes():
     padded = f"pl.fillpad(pl.set_validshape({pairs}, 5, 40), pad_value=pl.PadValue.max)"
     expected = torch.nn.functional.pad(a[:5, :40], (0, 24, 0, 3), value=0x77)
     run(f"pl.reinterpret_view({padded}, pl.UINT8)", arch="a5", a=a).equals(expected)
-    assert run(f"pl.cast({pairs}, pl.BF16)", arch="a5", a=a).kinds == {"dtype"}
+
+
+@needs_fp4
+@quick
+@given(SEEDS, corners((8, 32)))
+def test_the_other_fp4_counts_quarters(seed, valid):
+    pairs = sample((8, 32), "UINT8", seed, 0, 255)
+    halves = torch.stack([pairs & 15, pairs >> 4], -1).flatten(1)
+    values = (halves % 8 / 4 * torch.where(halves < 8, 1, -1)).bfloat16()
+    a, decoded = In(pairs, valid), "pl.cast(pl.reinterpret_view(a, pl.FP4E1M2X2), pl.BF16)"
+    run(decoded, arch="a5", a=a).equals(values, (valid[0], 2 * valid[1]))
+    run(f"pl.reinterpret_view(pl.cast({decoded}, pl.FP4E1M2X2), pl.UINT8)", arch="a5", a=a).equals(pairs, valid)
+
+
+@pytest.mark.parametrize(("mode", "whole"), [("rint", torch.round), ("floor", torch.floor), ("ceil", torch.ceil)])
+def test_a_cast_to_the_other_fp4_rounds_and_saturates(mode, whole):
+    x = torch.arange(-32, 32).view(1, 64) / 16
+    got = run(f"pl.cast(pl.cast(a, pl.FP4E1M2X2, mode={mode!r}), pl.BF16)", arch="a5", a=x.bfloat16())
+    got.equals((whole(x * 4) / 4).clamp(-1.75, 1.75).bfloat16())
+
+
+def test_the_fp4_that_counts_halves_of_bytes_is_on_its_way_out():
+    got = run("pl.cast(pl.cast(a, pl.FP4), pl.BF16)", arch="a5", a=torch.ones(1, 64).bfloat16())
+    assert codes(got) == {"syntax.deprecated"} and "FP4E2M1X2" in got.text
+
+
+@pytest.mark.parametrize(
+    ("call", "warns"),
+    [
+        ("pl.system.barrier(pipe=pl.PipeType.V)", False),
+        ("pl.system.barrier(pipe=pl.PipeType.MTE2)", True),
+        ("pl.system.barrier(pipe=pl.PipeType.V, core_type=pl.KernelType.AIV)", True),
+        ("v = pl.tensor.subview(x, [8, 8], [0, 0])", True),
+    ],
+)
+def test_a_form_that_one_pull_request_has_gets_a_warning(call, warns):
+    body = "".join(f"    {line}\n" for line in in_a_kernel(call, "y[:] = pl.neg(x)").splitlines())
+    program = parse(f"@pl.jit\ndef f(x: pl.Tensor, y: pl.Out[pl.Tensor]):\n{body}    return y\n")
+    specs = [TensorSpec(name, [8, 8], DataType.FP32, is_output=name == "y") for name in "xy"]
+    got = execute(program, specs, {name: torch.ones(8, 8) for name in "xy"}, left_out=())
+    assert [(each.code, each.severity) for each in got.findings] == [("syntax.unmerged", "warning")] * warns
+
+
+def test_each_architecture_names_its_cache_policies():
+    call = "pl.load(a_, [0, 0], [8, 64], cache=pl.A5CachePolicy.NORMAL_PERSISTENT)"
+    run(call, arch="a5", a=torch.ones(8, 64)).equals(torch.ones(8, 64))
+    assert codes(run(call, a=torch.ones(8, 64))) == {"syntax.cache-policy"}
+
+
+def into_nz(*lines, arch="a2a3"):
+    x, w = sample((32, 16), "INT8", 0).half(), sample((16, 16), "INT8", 1).half()
+    loads = [f"{name}1 = pl.load({name}, [0, 0], {shape}, target_memory=pl.Mem.Mat)" for name, shape in SHAPES]
+    body = in_a_kernel(*loads, "acc = pl.matmul(x1, w1)", *lines)
+    parameters = "x: pl.Tensor, w: pl.Tensor, y: pl.InOut[pl.Tensor[[2, 32, 48], pl.FP32, pl.NZ]]"
+    return jit(parameters, body, arch, x=x, w=w, y=torch.zeros(2, 32, 48)), x.float() @ w.float()
+
+
+SHAPES = ("x", [32, 16]), ("w", [16, 16])
+
+
+def test_an_accumulator_is_stored_in_the_nz_order():
+    got, product = into_nz("y = pl.store(acc, [1, 0, 16], y)")
+    logical = torch.zeros(2, 32, 48)
+    logical[1, :, 16:32] = product
+    got.equals(torch.cat(logical.split(8, -1), -2).reshape(logical.shape), output="y")
+
+
+@pytest.mark.parametrize(
+    ("store", "arch", "code"),
+    [
+        ("pl.store(acc, [0, 0, 0], y)", "a5", "syntax.layout"),
+        ("pl.store(acc, [0, 0, 0], y, pre_relu=True)", "a2a3", "syntax.layout"),
+        ("pl.store(pl.tile.full([32, 16], dtype=pl.FP32, value=1), [0, 0, 0], y)", "a2a3", "syntax.layout"),
+        ("pl.store(acc, [0, 0, 4], y)", "a2a3", "alignment.boxes"),
+    ],
+)
+def test_what_an_nz_tensor_does_not_take(store, arch, code):
+    assert code in codes(into_nz(store, arch=arch)[0])
 
 
 @pytest.mark.parametrize(("count", "code"), [(0, "out-of-bounds.no-blocks"), (-1, "out-of-bounds.block-count")])

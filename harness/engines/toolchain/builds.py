@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 import time
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -105,16 +105,42 @@ def _options(config: RunConfig) -> dict[str, Any]:
         "disabled_diagnostics": config.disabled_diagnostics,
         "analyze_auto_scopes_for_deps": config.analyze_auto_scopes_for_deps,
         "enable_pypto_l0c_double_buffer": config.enable_pypto_l0c_double_buffer,
+        "enable_software_pipeline": config.enable_software_pipeline or None,
+        "enable_buffer_ir": config.enable_buffer_ir,
     }
+
+
+_OF_CONTEXT = (
+    *("enable_buffer_ir", "enable_software_pipeline", "enable_pypto_l0c_double_buffer"),
+    *("memory_planner", "runtime", "diagnostic_phase", "disabled_diagnostics"),
+)
+
+
+def _pass_context(options: dict[str, Any]) -> AbstractContextManager[Any]:
+    """Only a `PassContext` takes `enable_buffer_ir`. Inside one `compile` refuses its settings, so they move there."""
+    kind, wanted = import_module("pypto.pypto_core.passes").PassContext, options["enable_buffer_ir"]
+    if wanted is None or not hasattr(kind, "get_enable_buffer_ir"):
+        return nullcontext()
+    if (own := kind.current()) is not None:
+        if own.get_enable_buffer_ir() != wanted:
+            problem = f"the case asks for enable_buffer_ir={wanted}, and the PassContext around it does not"
+            raise CaseError([Finding("unsupported.pass-context", "error", problem, cure="Set it in one place")])
+        del options["enable_buffer_ir"]
+        return nullcontext()
+    settings = {name: options.pop(name) for name in _OF_CONTEXT}
+    context: AbstractContextManager[Any] = kind([], **{key: each for key, each in settings.items() if each is not None})
+    return context
 
 
 def _compile(program: Any, folder: Path, options: dict[str, Any]) -> None:
     used("reset backend")()  # Or the process is bound to its first architecture.
-    known = inspect.signature(used("compile")).parameters
+    known, options = inspect.signature(used("compile")).parameters, dict(options)
+    context = _pass_context(options)
     if dropped := [name for name, value in options.items() if name not in known and value]:
         problem = f"this version of PyPTO cannot be told {', '.join(dropped)}"
         raise CaseError([Finding("unsupported.toolchain-version", "error", problem)])
-    used("compile")(program, output_dir=str(folder), **{name: options[name] for name in options.keys() & known})
+    with context:
+        used("compile")(program, output_dir=str(folder), **{name: options[name] for name in options.keys() & known})
     # In August 2026 every launch would otherwise make this edit, while another worker may be compiling the file.
     if add_headers := optional("runtime.runner", "_patch_orchestration_headers"):
         for each in (folder, *folder.glob(f"{_SUB_BUILDS}/*")):

@@ -287,6 +287,8 @@ def test_a_newer_pypto_is_driven_by_its_public_names(calls):
     (launch,) = calls("execute")
     assert (launch["platform"], launch["scalars"]) == ("a2a3", "[3.0]")
     assert launch["rings"] == {"ring_heap": 4096, "ring_task_window": [8, 16384, 16384, 16384]}
+    assert run(Scale(), enable_buffer_ir=False, simulate=False).passed
+    assert [each["buffer_ir"] for each in calls("context")] == [False]
 
 
 def test_a_case_may_use_the_toolchains_own_config_and_enums(calls):

@@ -89,9 +89,25 @@ def _is_number(value):
 
 
 class PassContext:
+    active = None
+
+    def __init__(self, instruments, **settings):
+        self.settings = settings
+
+    def __enter__(self):
+        PassContext.active = self
+
+    def __exit__(self, *_):
+        PassContext.active = None
+
     @staticmethod
     def current():
-        return None
+        return PassContext.active
+
+    if NEWER:
+
+        def get_enable_buffer_ir(self):
+            return self.settings["enable_buffer_ir"]
 
 
 def _platform(platform, backend_type, execution_mode):
@@ -195,6 +211,10 @@ def compile(
     _architecture.append(platform.removesuffix("sim"))
     assert len(set(_architecture)) == 1, "the backend is already set"
     assert isinstance(strategy, OptimizationStrategy) and isinstance(memory_planner, MemoryPlanner | None)
+    if context := PassContext.current():
+        assert runtime is None and memory_planner is None, "a PassContext is already active"
+        runtime, memory_planner = context.settings["runtime"], context.settings.get("memory_planner")
+        _log("context", buffer_ir=context.get_enable_buffer_ir())
     planner = memory_planner and memory_planner.name
     _log("compile", platform=platform, runtime=runtime.name, skip_ptoas=skip_ptoas, planner=planner, folder=output_dir)
     entries = [name for name, each in program.functions.items() if each.func_type is FunctionType.Orchestration]
