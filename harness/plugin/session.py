@@ -5,7 +5,8 @@ from __future__ import annotations
 import gc
 import os
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from types import ModuleType
 from typing import TypeVar
@@ -112,6 +113,29 @@ def pytest_sessionstart(session: pytest.Session) -> None:
             describe_platforms(session.config)
         except DeviceError as error:
             refuse(session.config, str(error))
+
+
+@contextmanager
+def _garbage_thresholds(*thresholds: int) -> Iterator[None]:
+    """Python's own are made for small programs. Those that a user's code chooses, before or meanwhile, stay."""
+    before = gc.get_threshold()
+    if 0 < before[0] < thresholds[0]:
+        gc.set_threshold(*thresholds)
+    try:
+        yield
+    finally:
+        if gc.get_threshold()[0] == thresholds[0]:
+            gc.set_threshold(*before)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session: pytest.Session) -> Generator[None, object, object]:
+    with _garbage_thresholds(1_000_000):  # Else looking for garbage takes a fifth of the import of torch.
+        result = yield
+    if settings(session.config).active:
+        # A small case is over between two collections. Full ones stay as frequent, as they free large tensors.
+        for_the_run(session.config, _garbage_thresholds(10_000, 2, 2))
+    return result
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:

@@ -55,3 +55,11 @@ def test_an_option_that_a_deep_conftest_declares_too_is_named(project):
     project.write(**{"a/b/conftest": "def pytest_addoption(parser): parser.addoption('--device')", "a/b/test_it": ""})
     run = project.run()
     assert "pto-harness has --device, and a conftest in a/b declares it too" in run.out and "argparse" not in run.out
+
+
+@pytest.mark.parametrize("chosen", ["conftest.BEFORE", "(5, 6, 7)"])
+def test_another_project_runs_with_the_garbage_collector_as_it_was_or_as_it_chose(tmp_path, chosen):
+    choice = "" if chosen == "conftest.BEFORE" else f"gc.set_threshold(*{chosen})"
+    test = f"import gc, conftest\n{choice}\ndef test_it(): assert gc.get_threshold()[:2] == {chosen}[:2]"
+    status, said = run_pytest(tmp_path, {"conftest.py": "import gc\nBEFORE = gc.get_threshold()", "test_it.py": test})
+    assert status == 0, said
