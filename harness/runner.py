@@ -244,7 +244,8 @@ def _place(run: CaseRun, offered: Sequence[str], pinned: bool) -> None:
         message = f"{kind} runs on {', '.join(takers)}, not on {', '.join(offered)}"
         run.misplaced = None if pinned else message
         raise CaseError([Finding("unsupported.platform", "error", message, *place)])
-    run.config = replace(run.config, platform=platform)
+    if platform != run.config.platform:
+        run.config = replace(run.config, platform=platform)
     try:
         run.config.engine = engines.choose_engine(run.config.engine, platform)
     except engines.NoEngine as error:

@@ -50,7 +50,9 @@ class RingUse:
 
     def live(self, amounts: Data | int) -> Data:
         """At each submit, the sum of `amounts` over the live tasks."""
-        running = np.concatenate([[0], np.cumsum(np.broadcast_to(amounts, self.heap.shape))])
+        running = np.zeros(len(self.heap) + 1, np.int64)
+        running[1:] = amounts
+        running = running.cumsum()
         totals: Data = running[1:] - running[self.oldest]
         return totals
 

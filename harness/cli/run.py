@@ -7,7 +7,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from harness import engines
@@ -17,7 +17,7 @@ from harness.core.names import choose
 from harness.core.platforms import ALL_PLATFORM_IDS
 from harness.core.versions import version_of
 from harness.debug.postmortem import announcement, at_hand
-from harness.engines.progress import now_and_then, whereabouts
+from harness.engines.progress import Ticker, whereabouts
 from harness.report.facts import Facts
 from harness.session import Observers
 from harness.session.options import OPTIONS, Options, read_ini
@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
         script.save(folder)
         for context in observers.watching(), process.in_force(), process.as_main():
             stack.enter_context(context)
-        stack.callback(now_and_then(_show_progress).set)
+        stack.enter_context(closing(Ticker())).start(_show_progress)
         status = process.run()
         process.end(whole_interpreter=args.is_whole_process)
         if not process.is_main:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from dataclasses import KW_ONLY, InitVar, dataclass, fields, replace
+from dataclasses import KW_ONLY, InitVar, dataclass, fields
 from enum import Enum
 from numbers import Real
 from types import SimpleNamespace
@@ -130,9 +130,10 @@ class RunConfig:
         return config
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in vars(self):  # Not the constructor's own assignment.
-            vars(self)["_chosen"] |= {name}
-        super().__setattr__(name, value)
+        state = self.__dict__
+        if name in state:  # Not the constructor's own assignment.
+            state["_chosen"] |= {name}
+        state[name] = value
 
     def __post_init__(self, _chosen: frozenset[str], _copied_platform: str | None) -> None:
         self._settle_target(_copied_platform)
@@ -269,7 +270,16 @@ def overlay(below: RunConfig, above: RunConfig) -> RunConfig:
     changes["platform"] = below.platform if isinstance(above.platform, Inherited) else above.platform
     for key in RING_RULES:
         changes[key] = overlay_rings(key, getattr(below, key), getattr(above, key))
-    return replace(below, _chosen=vars(below)["_chosen"] | chosen, **changes)
+    return _copy(below, changes, chosen)
+
+
+def _copy(config: RunConfig, changes: dict[str, Any], chosen: Iterable[str] = ()) -> RunConfig:
+    """As `dataclasses.replace`, in a third of its time. Each case makes ten such copies."""
+    copy = object.__new__(type(config))
+    (state := vars(copy)).update(vars(config), **changes)
+    state["_chosen"] = state["_chosen"].union(chosen, (key for key in changes if changes[key] is not _DEFAULTS[key]))
+    copy.__post_init__(state["_chosen"], state["_copied_platform"])
+    return copy
 
 
 _PRESENT_CONFIG = Ambient(RunConfig())
@@ -298,13 +308,12 @@ def resolve_config(*configs: RunConfig | None) -> RunConfig:
     """The present settings, overlaid with each of `configs`. Platform, runtime and version are set."""
     resolved = _PRESENT_CONFIG.get()
     for config in configs:
-        if config is not None:
+        if config is not None and config is not resolved and vars(config)["_chosen"]:
             resolved = overlay(resolved, config)
     runtime, version = resolved.runtime or DEFAULT_RUNTIME, version_of(resolved.pypto_version).name
     plain = resolved.no_shortcuts or is_on(os.environ.get(NO_SHORTCUTS_VARIABLE, ""))
-    return replace(
-        resolved, platform=str(resolved.platform), runtime=runtime, pypto_version=version, no_shortcuts=plain
-    )
+    settled = {"platform": str(resolved.platform), "runtime": runtime, "pypto_version": version, "no_shortcuts": plain}
+    return _copy(resolved, settled)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""Explains the wrong elements of one execution. It runs the program again, so it is asked only after a failure."""
+"""Explains the wrong elements of one execution. It runs the program again, so it is asked only after a failure.
+
+Every execution has an explainer, so the modules that do the work are imported only when they are needed.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,18 +19,15 @@ from harness.card.ranks.host import Copying
 from harness.card.values import Data
 from harness.core.finding import CaseError, Finding, Related
 from harness.core.wide import WideKernel
-from harness.debug.backward_slice import BackwardSlice, Element, Index, slice_back
-from harness.debug.causes import causes
-from harness.debug.changed_meanings import changed_meanings
-from harness.debug.golden_values import golden_lineup
-from harness.debug.history import history
 from harness.debug.rerun import AccessLog, CutShort, Reruns
-from harness.debug.suspects import Inquiry, WideOutputs
 from harness.ir.flow import flow_of
 from harness.ir.nodes import Expr, Function, Loc, Program, Rebinding
 from harness.ir.walk import launches, walk
 from harness.sim.run import Finished
-from harness.verdict import Reference
+
+if TYPE_CHECKING:
+    from harness.debug.backward_slice import BackwardSlice, Index
+    from harness.verdict import Reference
 
 _CHANGED = 0.02  # The share of an output's size by which a wide run must differ, for an overflow to have mattered.
 _LOGIC = ("mismatch.logic", "mismatch.logic-small")
@@ -54,6 +54,10 @@ class LaunchExplainer:
 
     def trace(self, name: str, index: Index) -> list[Finding]:
         """For one wrong element of an output: the suspects, where a NaN or an overflow was born, and the history."""
+        from harness.debug.causes import causes
+        from harness.debug.changed_meanings import changed_meanings
+        from harness.debug.history import history
+
         label, store = f"{name}{list(index)}", self._last_store(name, index)
         if store is None:
             return at_rebindings(self.program, self.outputs[name].buffer.name, "mismatch.output-rebound")
@@ -97,6 +101,8 @@ class LaunchExplainer:
 
     def backward_slice(self, name: str, index: Index) -> BackwardSlice | None:
         """None if no op stored the element, as when the host wrote it in Python. Raises `CutShort`."""
+        from harness.debug.backward_slice import Element, slice_back
+
         log = AccessLog({self.outputs[name].buffer.name})
         view = self.outputs_of(self.reruns.run(log))[name]
         goal = log.last_store(view.buffer, self._cell(view, index).start)
@@ -127,6 +133,9 @@ class LaunchExplainer:
         self, reference: Reference, backward: BackwardSlice, name: str, index: Index, gradients: Mapping[str, Data]
     ) -> list[Finding]:
         """Raises `CutShort`."""
+        from harness.debug.golden_values import golden_lineup
+        from harness.debug.suspects import Inquiry, WideOutputs
+
         wide = WideOutputs(name, self.wide_output(name), reference.truth.of(name).double().numpy())
         if not wide.errors[index]:
             return []

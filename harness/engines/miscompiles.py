@@ -49,12 +49,12 @@ def run_confirming(executable: Executable, arguments: Sequence[Any], options: Ru
     if options.purpose != "test":
         return replace(finished, findings=others)
     unrolled = with_tile_loops_unrolled(program)
-    quiet = options.for_rerun(_SLOWDOWN * (time.monotonic() - started) + _GRACE, purpose="mutant")
+    limit = _SLOWDOWN * (time.monotonic() - started) + _GRACE
 
     def do_harm(findings: Sequence[Finding]) -> bool:
         changed = as_compiled(unrolled, {Loc(each.file or "", each.line or 0) for each in findings})
         try:
-            compiled = run_accepting(Executable(changed), arguments, quiet)
+            compiled = run_accepting(Executable(changed), arguments, options.for_rerun(limit, purpose="mutant"))
         except CaseError:
             return True
         known = {(each.code, each.line) for each in finished.findings}

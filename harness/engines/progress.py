@@ -10,18 +10,38 @@ FIRST_AFTER = 10.0  # Seconds. The gaps then double, up to the longest.
 LONGEST_GAP = 60.0
 
 
-def now_and_then(say: Callable[[float], None]) -> threading.Event:
-    """Call `say` with the seconds so far, from a thread of its own, until the event that this returns is set."""
-    over, started = threading.Event(), time.monotonic()
+class Ticker:
+    """Between `start` and `stop`, calls a function now and then with the seconds so far.
 
-    def watch() -> None:
-        gap = FIRST_AFTER
-        while not over.wait(gap):
-            say(time.monotonic() - started)
-            gap = min(2 * gap, LONGEST_GAP)
+    One thread serves until `close`, since starting one for each case would take a thirtieth of a small case's time.
+    """
 
-    threading.Thread(target=watch, daemon=True).start()
-    return over
+    def __init__(self) -> None:
+        self._job: tuple[Callable[[float], None], float] | None = None  # What to call, and when it was started.
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+
+    def start(self, say: Callable[[float], None]) -> None:
+        """Does nothing if it has been started already."""
+        self._job = self._job or (say, time.monotonic())
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def stop(self) -> None:
+        self._job = None
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _watch(self) -> None:
+        job, gap, due = None, 0.0, 0.0
+        while not self._closed.wait(FIRST_AFTER / 20):
+            if job is not self._job:
+                job, gap, due = self._job, FIRST_AFTER, FIRST_AFTER
+            if job and (seconds := time.monotonic() - job[1]) >= due:
+                job[0](seconds)
+                gap = min(2 * gap, LONGEST_GAP)
+                due = seconds + gap
 
 
 def whereabouts() -> str | None:

@@ -132,6 +132,8 @@ Form = dict[Any, int]  # The factor of each term. The term None is 1.
 
 def linear(flow: Flow, value: Any) -> Form:
     """An integer as a sum of multiples of terms, so that `k + 64 - k` is seen to be 64."""
+    if isinstance(value, Const):
+        return {None: value.value}
 
     @cache
     def form(each: Any) -> Form:

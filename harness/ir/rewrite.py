@@ -61,7 +61,8 @@ def map_functions(program: Program, change: Callable[[Function], Function]) -> P
             return [replace(stmt, program=chips.setdefault(stmt.program, replace(stmt.program, entry=entry)))]
         return [stmt]
 
-    return replace(program, entry=visit(program.entry))
+    entry = visit(program.entry)
+    return program if entry is program.entry else replace(program, entry=entry)
 
 
 def substituted(value: Any, values: Mapping[Var, Expr[Any]]) -> Any:

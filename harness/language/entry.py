@@ -19,6 +19,7 @@ from harness.language import calls, february, graphs, parameters, refusals, stat
 from harness.language.frame import Abandoned, CompileUnit, Frame
 from harness.language.hosts import Host, is_host, is_sub_worker
 from harness.language.source import ProgramSource, Source
+from harness.language.syntax import nodes_in
 from harness.ops import dialect
 from harness.ops.builder import Builder
 from harness.ops.deadline import NEVER, Deadline
@@ -30,7 +31,7 @@ def uncalled(program: ProgramSource) -> list[Source]:
     called = {
         node.attr
         for source in functions
-        for node in ast.walk(source.node)
+        for node in nodes_in(source.node)
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self" and node.attr != source.name
     }
     return [source for name, source in program.functions.items() if name not in called]

@@ -24,6 +24,7 @@ from harness.language.annotations import Annotation, MemRef, Split, Symbol, Tens
 from harness.language.frame import Abandoned, Frame, Keyword, Unusable
 from harness.language.missing import Missing
 from harness.language.source import ProgramSource, Source
+from harness.language.syntax import nodes_in
 from harness.ops.operands import bind, constant, describe, literal
 from harness.ops.registry import Spelling
 
@@ -279,7 +280,7 @@ def arguments(frame: Frame, node: ast.Call) -> tuple[list[Any], dict[str, Any]]:
 
 def _dependencies(frame: Frame, node: ast.expr) -> Any:
     """`deps` is the one place where the language takes a comprehension. It is unrolled."""
-    if isinstance(node, ast.List | ast.Tuple) and any(isinstance(each, ast.ListComp) for each in ast.walk(node)):
+    if isinstance(node, ast.List | ast.Tuple) and any(isinstance(each, ast.ListComp) for each in nodes_in(node)):
         return [_dependencies(frame, each.value if isinstance(each, ast.Starred) else each) for each in node.elts]
     if not isinstance(node, ast.ListComp):
         return evaluate(frame, node)

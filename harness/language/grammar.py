@@ -21,7 +21,7 @@ from harness.language.annotations import Symbol, is_constant
 from harness.language.parameters import constexpr_names
 from harness.language.parser_types import is_pasted
 from harness.language.source import Source
-from harness.language.syntax import called, is_shape, root_name, stores
+from harness.language.syntax import called, is_shape, nodes_in, root_name, stores
 
 _OPERATORS = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.LShift, ast.RShift)
 _COMPARISONS = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE)
@@ -81,7 +81,7 @@ class Grammar:
     def __init__(self, source: Source, version: Version) -> None:
         self.findings: list[Finding] = []
         self._source, self._outer, self._version = source, source.outer_names(), version
-        nodes = [node for stmt in source.node.body for node in ast.walk(stmt)]
+        nodes = [node for stmt in source.node.body for node in nodes_in(stmt)]
         self._constants = {node for call in nodes for node in self._constexpr_arguments(call)}  # Plain Python.
         nodes = [node for node in nodes if node not in self._constants]
         self._parameters = set(source.signature.parameters)
@@ -91,14 +91,14 @@ class Grammar:
         self.extents: set[ast.AST] = set()  # The targets of `rows, columns = x.shape`.
         if source.jit:  # The compiler writes in the values of extents, and August's those of scalar parameters.
             targets = (node.targets[0] for node in nodes if isinstance(node, ast.Assign) and is_shape(node.value))
-            self.extents = {each for target in targets for each in ast.walk(target)}
+            self.extents = {each for target in targets for each in nodes_in(target)}
             self._variables -= {getattr(each, "id", "") for each in self.extents}
             self._variables -= set() if version.does("run-time scalars") else self._parameters
             self._outer_names_of_jit(nodes, takes_constants=version.does("jit constants"))
         elif is_pasted(source):  # A parameter stands for its argument, which may be a number.
             self._variables = stored
         self._block(source.node.body)
-        for node in ast.walk(source.node):
+        for node in nodes_in(source.node):
             if isinstance(node, ast.Call) and called(node) in ("TileView", "TensorView") and node.args:
                 self._refuse(node, "pass its arguments by keyword")
         self._prologue(source.node.body, nodes)
@@ -112,7 +112,7 @@ class Grammar:
     def _constexpr_arguments(self, call: ast.AST) -> Iterator[ast.AST]:
         if isinstance(call, ast.Call) and isinstance(callee := self._outer.get(root_name(call.func)), Source):
             given = callee.arguments_in(call)
-            yield from (node for name in constexpr_names(callee) if name in given for node in ast.walk(given[name]))
+            yield from (node for name in constexpr_names(callee) if name in given for node in nodes_in(given[name]))
 
     def _outer_names_of_jit(self, nodes: list[ast.AST], *, takes_constants: bool) -> None:
         """A jit function gets only the outer values that the compiler can write into its text."""
@@ -168,7 +168,7 @@ class Grammar:
             self._statement(stmt)
 
     def _statement(self, stmt: ast.stmt) -> None:
-        for node in ast.walk(stmt.annotation) if isinstance(stmt, ast.AnnAssign) else ():
+        for node in nodes_in(stmt.annotation) if isinstance(stmt, ast.AnnAssign) else ():
             if isinstance(node, ast.Subscript) and called(node.value) == "MemRef":
                 self._expression(node.slice)
         match stmt:
@@ -207,7 +207,7 @@ class Grammar:
                     self._spmd_block(stmt)
 
     def _spmd_block(self, stmt: ast.With) -> None:
-        calls = [node for each in stmt.body for node in ast.walk(each) if isinstance(node, ast.Call)]
+        calls = [node for each in stmt.body for node in nodes_in(each) if isinstance(node, ast.Call)]
         only = (
             stmt.body[0].items[0].context_expr if len(stmt.body) == 1 and isinstance(stmt.body[0], ast.With) else None
         )
@@ -405,7 +405,7 @@ class Grammar:
                 self._expression(argument)
         for each in call.keywords:
             value = each.value
-            local = any(getattr(node, "id", "") in self._local for node in ast.walk(value))
+            local = any(getattr(node, "id", "") in self._local for node in nodes_in(value))
             is_python = not local and (
                 each.arg == "dtype" or isinstance(value, ast.Constant | ast.Name | ast.Attribute | ast.List)
             )

@@ -23,6 +23,7 @@ from harness.language.frame import Abandoned, Frame
 from harness.language.inlining import specialisation
 from harness.language.missing import Missing
 from harness.language.source import Source
+from harness.language.syntax import nodes_in
 from harness.ops.operands import constant, describe
 from harness.ops.scalars import unfolded
 
@@ -148,7 +149,7 @@ def _is_overridden(declared: Type, given: TensorType) -> bool:
 
 def declare(frame: Frame, given: dict[str, Any]) -> list[Param]:
     """Bind the function's parameters. `given` has the IR value of each argument that there is."""
-    nodes = {node.arg: node for node in ast.walk(frame.source.node.args) if isinstance(node, ast.arg)}
+    nodes = {node.arg: node for node in nodes_in(frame.source.node.args) if isinstance(node, ast.arg)}
     params: list[tuple[Param, Any]] = []
     compiles_scalars_in = frame.source.jit and not frame.unit.version.does("run-time scalars")
     for name in frame.source.signature.parameters:

@@ -20,6 +20,7 @@ from harness.ir.types import ArrayType, ScalarType, TileType, show_shape
 from harness.language.annotations import Annotation, MemRef, Symbol, TensorView, TileView
 from harness.language.parameters import annotation_of
 from harness.language.source import Source
+from harness.language.syntax import nodes_in
 from harness.ops.written import Knowledge
 
 Extents = tuple[int | None, ...]
@@ -152,7 +153,7 @@ def signature_faults(source: Source, version: Version) -> Iterator[Finding]:
     if is_pasted(source):
         return
     may_be_bare = source.jit and source.kind is FunctionType.Orchestration and version.does("bare parameters")
-    for node in ast.walk(source.node.args):
+    for node in nodes_in(source.node.args):
         if (
             isinstance(node, ast.arg)
             and node.arg in source.signature.parameters

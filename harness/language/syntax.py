@@ -29,8 +29,14 @@ def root_name(node: ast.AST) -> str:
     return root_name(node.value) if isinstance(node, ast.Attribute) else name_of(node)
 
 
+@lru_cache(maxsize=4096)
+def nodes_in(root: ast.AST) -> tuple[ast.AST, ...]:
+    """As `ast.walk`, without `Load` and `Store`. The result is kept, so the tree must no longer change."""
+    return tuple(each for each in ast.walk(root) if not isinstance(each, ast.expr_context))
+
+
 def stores(node: ast.AST) -> list[ast.Name]:
-    return [each for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)]
+    return [each for each in nodes_in(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)]
 
 
 def own_names(node: ast.AST) -> set[str]:
@@ -43,6 +49,7 @@ def is_shape(node: ast.AST | None) -> bool:
     return isinstance(node, ast.Attribute) and node.attr == "shape"
 
 
+@lru_cache(maxsize=512)
 def too_deep(function: ast.FunctionDef) -> int | None:
     """The first line at which the tree is deeper than `MAX_DEPTH`."""
     level: list[ast.AST] = [function]

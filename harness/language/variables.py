@@ -17,7 +17,7 @@ from harness.ir.enums import FunctionType, Level, ParamDirection
 from harness.ir.nodes import Span
 from harness.language.parameters import declared_as
 from harness.language.source import Source
-from harness.language.syntax import called, is_shape, name_of, stores
+from harness.language.syntax import called, is_shape, name_of, nodes_in, stores
 
 _ONE_PASS = ("unroll", "spmd", "split_aiv")  # What follows these loops may use what their bodies assign.
 _GIVE_WHAT_EXISTS = ("store", "write", "mscatter", "dim")  # These give their target, or a dynamic extent's symbol.
@@ -37,11 +37,11 @@ def _targets(stmt: ast.stmt) -> list[ast.expr]:
 
 
 def _is_read_first(name: str, body: list[ast.stmt]) -> bool:
-    mentions = [node for stmt in body for node in ast.walk(stmt) if isinstance(node, ast.Name) and node.id == name]
+    mentions = [node for stmt in body for node in nodes_in(stmt) if isinstance(node, ast.Name) and node.id == name]
     simple = (
         node
         for stmt in body
-        for node in ast.walk(stmt)
+        for node in nodes_in(stmt)
         if isinstance(node, ast.stmt) and name in map(name_of, _targets(node))
     )
     assigned_by = min((stmt.end_lineno or 0 for stmt in simple), default=0)
@@ -114,7 +114,7 @@ class Variables:
     def _read(self, node: ast.AST | None) -> None:
         if node is None:
             return
-        nodes = list(ast.walk(node))
+        nodes = list(nodes_in(node))
         own = {name.id for each in nodes if isinstance(each, ast.comprehension) for name in stores(each.target)}
         for name in nodes:
             if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Load) and name.id not in own:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Generator
 from contextlib import suppress
 from functools import partial
 
 import pytest
 
-from harness.engines.progress import now_and_then, whereabouts
+from harness.engines.progress import Ticker, whereabouts
 
 STDERR = 2
 PROGRESS = pytest.StashKey["Progress"]()
@@ -28,12 +27,11 @@ class Progress:
     def __init__(self) -> None:
         self.stderr = os.dup(STDERR)  # Now, before pytest captures it.
         self.phase = ""
-        self.over: threading.Event | None = None
+        self.ticker = Ticker()
 
     def pytest_harness_phase(self, item: pytest.Item, phase: str) -> None:
         self.phase = phase
-        if self.over is None:
-            self.over = now_and_then(partial(self._say, item.nodeid))
+        self.ticker.start(partial(self._say, item.nodeid))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_harness_case(self) -> Generator[None, None, None]:
@@ -43,9 +41,7 @@ class Progress:
             self.pytest_runtest_logfinish()
 
     def pytest_runtest_logfinish(self) -> None:
-        if self.over:
-            self.over.set()
-        self.over = None
+        self.ticker.stop()
 
     pytest_enter_pdb = pytest_runtest_logfinish  # A line of progress would run into the prompt.
 
@@ -55,5 +51,5 @@ class Progress:
             os.write(self.stderr, f"\npto-harness: {nodeid}: {doing}\n".encode(errors="backslashreplace"))
 
     def close(self) -> None:
-        self.pytest_runtest_logfinish()
+        self.ticker.close()
         os.close(self.stderr)
