@@ -290,6 +290,9 @@ def cast(
         )
     steps = [conversion(a, b, mode_taken(site.builder.arch, a, b, name), saturates) for a, b in pairwise(path)]
     name = mode_taken(site.builder.arch, path[-2], path[-1], name)
+    is_asked = saturates and saturation_mode is not None and site.version.does("saturating casts")
+    clamps = [_clamp_to(target_type)] if is_asked and target_type.is_float() and path[-2].is_float() else []
+    steps[-1:-1] = clamps
     plan = elementwise(site, _in_turn(steps), input, dtype=target_type)
     if target_type.is_int() and (saturation_mode is None or not site.version.does("saturating casts")):
         plan.behaviour = "saturating casts"
@@ -302,7 +305,7 @@ def cast(
             if plan.directed or (narrows and target_type.get_bit() <= 8)
             else []
         )
-        plan.wide = elementwise(site, _in_turn([*steps, _as_fp64]), input, dtype=target_type).run
+        plan.wide = elementwise(site, _in_turn([*clamps, *steps, _as_fp64]), input, dtype=target_type).run
     elif source.is_float():
         first_whole = next(index for index, each in enumerate(path) if not each.is_float())
         plan.via = next((each for each in path[:first_whole] if not _is_exact(source, each)), None)
@@ -390,6 +393,11 @@ def to_e1m2(site: Site, values: Tile, mode: str) -> Plan:
 
 def _in_turn(steps: list[Convert]) -> Convert:
     return steps[0] if len(steps) == 1 else lambda data: reduce(lambda value, step: step(value), steps, data)
+
+
+def _clamp_to(dtype: DataType) -> Convert:
+    largest = float(_finfo(NUMPY[dtype]).max)
+    return lambda data: np.clip(data.astype(np.float64), -largest, largest).astype(data.dtype)
 
 
 def _as_fp64(data: Data) -> Data:

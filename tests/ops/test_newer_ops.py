@@ -47,6 +47,12 @@ def test_august_refuses_what_came_later_and_names_the_setting(call):
     assert codes(got) == {"syntax.newer-pypto"} and "--pypto-version=2026-11" in got.text
 
 
+def test_a_cast_to_a_float_saturates_only_if_it_is_told_to():
+    a = torch.tensor([1e6, -1e6, 65520, 1.5]).repeat(1, 4)
+    run("pl.cast(a, pl.FP16)", a=a).equals(a.half())
+    run("pl.cast(a, pl.FP16, saturation_mode='on')", a=a).equals(a.clamp(-65504, 65504).half())
+
+
 def test_november_refuses_an_init_value():
     body = "t = pl.create_tensor([8, 8], pl.FP32, init_value=2)\n" + in_a_kernel("y[:] = pl.neg(t)")
     jit("y: pl.Out[pl.Tensor]", body, version="2026-08", y=torch.zeros(8, 8)).equals(
