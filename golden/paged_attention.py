@@ -32,8 +32,8 @@ def paged_attention(
         if not 1 <= length <= capacity:
             raise ValueError(f"sequence {sequence} has {length} tokens; its block table holds 1 to {capacity}")
         pages = block_table[sequence, : -(-length // block_size)].long()
-        keys = widen(key_cache[pages].flatten(0, 1)[:length])
-        values = widen(value_cache[pages].flatten(0, 1)[:length])
+        keys = widen(key_cache.index_select(0, pages).flatten(0, 1)[:length])
+        values = widen(value_cache.index_select(0, pages).flatten(0, 1)[:length])
         groups = widen(query[sequence]).reshape(kv_heads, -1, head_dim)
         weights = torch.softmax(groups @ keys.permute(1, 2, 0) * scale, dim=-1)
         rows.append((weights @ values.transpose(0, 1)).flatten(0, 1))

@@ -82,7 +82,7 @@ class Truth:
     trace: Trace
     given: Mapping[str, Tensor]  # The outputs as the golden left them.
     may_replay_wide: bool = True
-    _samples: dict[tuple[torch.dtype, str], list[dict[str, Tensor]]] = field(default_factory=dict)
+    _samples: dict[object, list[dict[str, Tensor]]] = field(default_factory=dict)  # Of probes, by what they disturb.
     _gaps: dict[str, str | None] = field(default_factory=dict)
 
     def of(self, name: str) -> Tensor:
@@ -96,7 +96,7 @@ class Truth:
     @cached_property
     def without_wide_replay(self) -> Truth:
         """For a large case: what the golden gave stands for the true values."""
-        return Truth(self.trace, self.given, may_replay_wide=False)
+        return Truth(self.trace, self.given, may_replay_wide=False, _samples=self._samples)
 
     def lineage(self, name: str) -> Lineage:
         lineages, escaped, _ = self._lineages
@@ -241,9 +241,11 @@ class Truth:
             return None
         return (self._with_stepped_inputs[name].double() - self.given[name].double()) / SteppingInputs.STEP
 
-    @cached_property
+    @property
     def _with_stepped_inputs(self) -> dict[str, Tensor]:
-        return attempt(SteppingInputs(self.trace))
+        if "inputs" not in self._samples:
+            self._samples["inputs"] = [attempt(SteppingInputs(self.trace))]
+        return self._samples["inputs"][0]
 
     @cached_property
     def on_real_decisions(self) -> dict[str, Tensor]:
