@@ -17,6 +17,7 @@ from harness.core.finding import Finding, errors_first
 from harness.core.inputs import same_bits
 from harness.core.source import definition_place
 from harness.core.specs import TensorSpec
+from harness.verdict.memory import within_free_memory
 
 _FLOATS = (DataType.FP64, DataType.FP32, DataType.BF16, DataType.FP16, DataType.FP8E4M3FN, DataType.FP8E5M2)
 # An element this large stands for infinity, as in an additive mask.
@@ -25,6 +26,7 @@ _SENTINEL = 1e20
 # The mild one is for a golden that does not stay finite on the strong one.
 STRONG, MILD = 128.0, 8.0
 _LARGEST_EPSILON = 1e-4
+_SAMPLE = 4096  # Elements.
 _PLAINLY = 0.01  # Of an output's norm.
 _RULE_OUT = "If the kernel is not meant to take such values, give the spec a `value_range`, or `vary=False`"
 
@@ -78,6 +80,8 @@ def _widened(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 def _count_values(tensor: Tensor) -> int:
     """How many different values the tensor has, up to three, apart from padding and masks."""
+    if tensor.numel() > _SAMPLE and _count_values(tensor.reshape(-1)[:_SAMPLE]) == 3:
+        return 3
     wide, is_data = _widened(tensor)
     rest, count = wide[is_data], 0
     while rest.numel() and count < 3:
@@ -233,7 +237,13 @@ class VariantSearch:
 
     def _varied(self, variant: str, specs: Sequence[TensorSpec], far: float) -> dict[str, Tensor]:
         """Only the tensors that the variant changes."""
-        varied = {spec.name: vary(variant, spec, self.inputs[spec.name], far) for spec in specs}
+        try:
+            with within_free_memory(self.inputs.values()):
+                varied = {spec.name: vary(variant, spec, self.inputs[spec.name], far) for spec in specs}
+        except MemoryError:
+            note = f"the hard input {variant!r} was left out, as it takes more memory than is free"
+            self.original.result.notes += [note] * (note not in self.original.result.notes)
+            return {}
         return {name: new for name, new in varied.items() if not same_bits(new, self.inputs[name])}
 
     def _judge(self, variant: str, specs: Sequence[TensorSpec], far: float) -> CaseRun | None:

@@ -11,7 +11,6 @@ from harness.core.dtypes import DataType
 if TYPE_CHECKING:
     import torch
 
-WIDE_GROWTH = 8  # The golden and the wide run together may take this many times the memory of the case's tensors.
 Line = tuple[str, int]  # A file, and a line in it.
 
 
@@ -36,7 +35,7 @@ class WideRun:
 
 
 class WideKernel(Protocol):
-    """One launch. Each method that runs it raises `CaseError` if it cannot be widened."""
+    """One launch. Each method that runs it raises `CaseError` if it cannot be widened, or `MemoryError`."""
 
     @property
     def rounding_lines(self) -> Sequence[Line]:

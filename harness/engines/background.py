@@ -14,7 +14,7 @@ import torch
 from harness.core.engine import Execution, Pending
 from harness.core.host import usable_cores, usable_memory
 from harness.core.torch_private import copy_on_write
-from harness.core.wide import WIDE_GROWTH, WideRun
+from harness.core.wide import WideRun
 from harness.engines.widened import WideLaunch
 from harness.sim.run import Control
 from harness.sim.wide.lowering import Widening
@@ -22,12 +22,13 @@ from harness.sim.wide.lowering import Widening
 T = TypeVar("T")
 
 FEWEST_BYTES = 16 << 20  # Of a case's tensors. Smaller ops would only take turns for the interpreter's lock.
+_GROWTH = 8  # The golden and the wide run together may take this many times the memory of the case's tensors.
 
 
 def is_worth_a_thread(tensors: Mapping[str, torch.Tensor]) -> bool:
     """Whether the case is large, and this process's share of the cores and of the memory allows it."""
     cores, size = torch.get_num_threads(), sum(each.nbytes for each in tensors.values())
-    return cores > 1 and FEWEST_BYTES <= size <= usable_memory() * cores // usable_cores() // WIDE_GROWTH
+    return cores > 1 and FEWEST_BYTES <= size <= usable_memory() * cores // usable_cores() // _GROWTH
 
 
 @contextmanager

@@ -97,7 +97,7 @@ class WideLaunch:
     @cached_property
     def _real_operands(self) -> RealOperands:
         operands = RealOperands()
-        run_accepting(self.executable, self.arguments, self.options.for_rerun(listeners=(operands,), races=False))
+        self._finished(self.arguments, self.options.for_rerun(listeners=(operands,), races=False))
         return operands
 
     @cached_property
@@ -159,9 +159,18 @@ class WideLaunch:
             races=False,
             control=control,
         )
-        finished = run_accepting(self.executable, arguments, options)
+        finished = self._finished(arguments, options)
         outputs = {spec.name: _tensor(spec, view) for spec, view in self.outputs(finished)}
         return WideRun(outputs, sorted(widening.on_bits))
+
+    def _finished(self, arguments: Sequence[Any], options: RunOptions) -> Finished:
+        """A lack of memory says nothing of the kernel, so it must not pass for a run that has gone astray."""
+        try:
+            return run_accepting(self.executable, arguments, options)
+        except CaseError as error:
+            if any(each.code == "unsupported.out-of-memory" for each in error.findings):
+                raise MemoryError from None
+            raise
 
     def _argument(self, index: int, param: Param, widening: Widening) -> Any:
         """The run widens a written tensor as it copies it. Any other stays narrow, and each load widens its part."""

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from harness.core.engine import Execution
 from harness.core.finding import CaseError, Finding, Severity
+from harness.core.inputs import same_bits
 from harness.core.source import Place
 from harness.core.specs import TensorSpec
 from harness.verdict.formats import is_real, name_of
@@ -236,6 +237,8 @@ def _garbage_like(x: Tensor, turn: int) -> Tensor:
 
 def _differs(first: Tensor, second: Tensor, where: Tensor | None) -> bool:
     """By more than another order of atomic adds explains."""
+    if same_bits(first, second):
+        return False
     where = torch.ones(first.shape, dtype=torch.bool) if where is None else where
     if not is_real(first.dtype):
         a, b = (x.view(torch.uint8) if x.is_floating_point() else x for x in (first, second))

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from harness.core.engine import Execution
-from harness.core.finding import Finding, Severity
-from harness.core.host import usable_memory
+from harness.core.finding import CaseError, Finding, Severity
 from harness.core.specs import TensorSpec
-from harness.core.wide import WIDE_GROWTH, Line
+from harness.core.wide import Line
 from harness.verdict import sharpness
 from harness.verdict.comparators import Comparator, ErrorShares, comparator_of
 from harness.verdict.formats import name_of
 from harness.verdict.gaps import gaps_in_golden, lost_result
+from harness.verdict.memory import memory_errors, within_free_memory
 from harness.verdict.opaque import beyond_rounding
 from harness.verdict.patterns import Mismatch, describe, error_map, heat_map
 from harness.verdict.reference import Output, Reference, given_reference
@@ -32,6 +32,7 @@ _WORST_SHOWN = 5
 _ONLY_BY_ATOL = (
     "the test's own comparison lets it through, by atol or as outliers, but it is more than {:g} of a row's size"
 )
+_TOO_LARGE = "that takes more memory than is free"
 _ONLY_AS_OUTLIERS = "the test's own comparison lets it through only as outliers"
 
 
@@ -58,6 +59,19 @@ def judge(
     explain: bool = True,
 ) -> Verdict:
     """Without `explain`, a mismatch gets one line, and the case itself is not examined for warnings."""
+    try:
+        with within_free_memory(reference.golden.inputs.values()):
+            return _judge(reference, execution, rtol, atol, explain)
+    except MemoryError:
+        problem = "the outputs were not judged, as that takes more memory than is free"
+        cure = "Make the case smaller" + ", or set both rtol and atol, which takes less" * (None in (rtol, atol))
+        place = next(iter(reference.specs.values())).place
+        raise CaseError([Finding("unsupported.out-of-memory", "error", problem, *place, cure=cure)]) from None
+
+
+def _judge(
+    reference: Reference, execution: Execution, rtol: float | None, atol: float | None, explain: bool
+) -> Verdict:
     judgement, checks = _Judgement(execution, Assessor(execution), explain), []
     verdict, regions = judgement.verdict, {}
     for spec in reference.specs.values():
@@ -96,8 +110,21 @@ def check_logic(
 
     `inputs` are all the tensors as they were before the launch. NaN in `expected` means "do not compare".
     """
+    try:
+        with within_free_memory(inputs.values()):
+            return _check_logic(given_reference(inputs, specs, expected), execution)
+    except MemoryError:
+        lost = [finding for name in expected for finding in lost_result(name, execution)]
+        return Verdict(lost, notes=[_unchecked(name, _TOO_LARGE) for name in expected])
+
+
+def _unchecked(name: str, why: object) -> str:
+    return f"the logic of {name!r} was not checked, as {why}"
+
+
+def _check_logic(reference: Reference, execution: Execution) -> Verdict:
     judgement = _Judgement(execution, Assessor(execution), explain=True)
-    verdict, reference = judgement.verdict, given_reference(inputs, specs, expected)
+    verdict = judgement.verdict
     for name, spec in reference.specs.items():
         compared, before = reference.compared[name], len(verdict.findings)
         if undefined := execution.undefined.get(name):
@@ -180,10 +207,6 @@ class _Judgement:
         may_fail = may_fail and check.comparator.uses_tolerance()
         if not check.comparator.wants_same_values() or (may_fail and output.rtol == output.atol == 0):
             return torch.inf
-        if WIDE_GROWTH * sum(x.nbytes for x in output.reference.golden.inputs.values()) > usable_memory():
-            why = "its wide runs would not fit in this machine's memory"
-            self.verdict.notes.append(f"the logic of {output.spec.name!r} was not checked, as {why}")
-            return torch.inf
         found = self._without_tolerance(output, compared)
         if found is None:
             return torch.inf
@@ -214,10 +237,10 @@ class _Judgement:
     def _without_tolerance(self, output: Output, compared: Tensor) -> Assessment | None:
         """None if the wide runs cannot tell."""
         bare, got = replace(output, rtol=None, atol=None), self.execution.outputs[output.spec.name]
-        with self._deriving():
-            if not self.assessor.can_widen:
-                return beyond_rounding(bare, got, compared) if output.is_real else None
-            try:
+        try:
+            with self._deriving(), memory_errors():
+                if not self.assessor.can_widen:
+                    return beyond_rounding(bare, got, compared) if output.is_real else None
                 if output.is_real:
                     found = self.assessor.judge_floats(bare, compared, thorough=False)
                     return replace(found, faults=[replace(x, headline=x.brief or x.headline) for x in found.faults])
@@ -225,10 +248,12 @@ class _Judgement:
                 if output.expected.is_floating_point() or not wrong.any():
                     return None
                 return self.assessor.judge_integers(bare, wrong, thorough=False)
-            except CannotTell as why:
-                if str(why):
-                    self.verdict.notes.append(f"the logic of {output.spec.name!r} was not checked, as {why}")
-                return None
+        except CannotTell as why:
+            if str(why):
+                self.verdict.notes.append(_unchecked(output.spec.name, why))
+        except MemoryError:
+            self.verdict.notes.append(_unchecked(output.spec.name, _TOO_LARGE))
+        return None
 
     @contextmanager
     def _deriving(self) -> Iterator[None]:
@@ -331,6 +356,13 @@ class _Judgement:
         self, output: Output, got: Tensor, compared: Tensor, comparison: ErrorShares
     ) -> tuple[list[str], list[Finding]]:
         """The worst elements, what the wrong ones have in common, and a map; and the engine's word on the worst."""
+        with suppress(MemoryError), memory_errors():
+            return self._explanation(output, got, compared, comparison)
+        return [f"it is not explained, as {_TOO_LARGE}"], []
+
+    def _explanation(
+        self, output: Output, got: Tensor, compared: Tensor, comparison: ErrorShares
+    ) -> tuple[list[str], list[Finding]]:
         name, wrong = output.spec.name, comparison.share > 1
         worst = _worst(output, got, wrong)
         lines = [_element(output, got, comparison, index) for index in worst]

@@ -15,7 +15,8 @@ from harness.core.dtypes import DataType
 from harness.core.torch_private import describe_operator
 from harness.verdict.casting import cast, is_directed, to_float
 from harness.verdict.formats import is_real
-from harness.verdict.trace import Storage, StorageView, Trace, TracedOp, tensors_in, whole_storage
+from harness.verdict.memory import memory_errors
+from harness.verdict.trace import Storage, StorageView, Trace, TracedOp, private_copy, tensors_in, whole_storage
 
 # What an op raises when it cannot take FP64 operands, or when other decisions have changed a shape.
 REFUSALS = (RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError, ArithmeticError)
@@ -46,6 +47,14 @@ def keeps_its_rounding(op: TracedOp) -> bool:
     if op.name not in CONVERSIONS or not is_real(dtype := (op.results or op.written)[0].dtype):
         return False
     return dtype.itemsize == 1 or (op.name == "cast" and is_directed(op.args[2], dtype))
+
+
+def _only_widens(op: TracedOp) -> bool:
+    """Whether it is a conversion, such as `float()` of BF16, that changes no value and does nothing else."""
+    if op.name != "_to_copy" or op.kwargs.keys() != {"dtype"}:
+        return False
+    source, target = op.args[0].dtype, op.results[0].dtype
+    return is_real(source) and is_real(target) and target.itemsize > max(source.itemsize, 2)
 
 
 def jumps(op: TracedOp) -> bool:
@@ -125,6 +134,7 @@ class Replay:
         if window.shows_bits:
             flat, dtype = flat.to(window.storage.dtype), window.dtype
         else:
+            flat = flat.to(window.storage.dtype) if flat.itemsize < window.storage.dtype.itemsize else flat
             dtype = flat.dtype.to_complex() if window.dtype.is_complex else flat.dtype
         spare = len(flat) % max(dtype.itemsize // flat.itemsize, 1)
         return flat[: len(flat) - spare].view(dtype)
@@ -182,7 +192,7 @@ class WideReplay(Replay):
         x = super().argument(op, value)
         if type(value) is not StorageView or not is_narrow(x.dtype) or op.name in _PICKS or value in op.written:
             return x
-        return x.to(_widest(x.dtype))
+        return x if _only_widens(op) else x.to(_widest(x.dtype))
 
     def arguments(self, op: TracedOp) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = super().arguments(op)
@@ -198,6 +208,10 @@ class WideReplay(Replay):
     def apply(self, op: TracedOp, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if op.name == "cast":
             return _wide_cast(op, *args[:3])
+        if _only_widens(op) and is_narrow(args[0].dtype) and args[0].numel() > _LARGE:
+            # It stays narrow as a large input does, and may share that input's memory: a write would widen it first.
+            is_an_input = self.held[op.args[0].storage] is op.args[0].storage.start
+            return args[0] if is_an_input else private_copy(args[0])
         target = (op.results or op.written)[0].dtype
         if op.name in CONVERSIONS and (not _is_float(target) or keeps_its_rounding(op)):
             source = int(op.name == "copy")
@@ -228,7 +242,7 @@ def _wide_cast(op: TracedOp, x: Tensor, dtype: DataType | torch.dtype, mode: str
 def attempt(replay: Replay) -> dict[str, Tensor]:
     """The outputs, or none if the replay fails."""
     try:
-        with torch.no_grad():
+        with torch.no_grad(), memory_errors():
             return replay.run()
     except REFUSALS:
         return {}

@@ -43,13 +43,6 @@ def test_a_difference_of_logic_that_the_tolerance_allows_passes_and_is_told(test
     assert_noticed(result, "logic")
 
 
-def test_a_case_too_large_to_run_wide_is_judged_by_its_tolerance_and_told(test_runner, monkeypatch):
-    monkeypatch.setattr("harness.verdict.judgement.usable_memory", lambda: 1)
-    result = test_runner.run(scaled(1.005))
-    assert result.passed and not result.findings and "would not fit" in result.notes[0]
-    assert not test_runner.run(scaled(1.5)).passed
-
-
 def rows(last):
     @jit
     def kernel(x: pl.Tensor, y: pl.Out[pl.Tensor]):

@@ -14,6 +14,7 @@ from harness.verdict.bound.budget import ErrorBudget, GoldenOp, is_plain
 from harness.verdict.bound.rules import rule_for
 from harness.verdict.casting import cast
 from harness.verdict.formats import is_real
+from harness.verdict.memory import memory_errors
 from harness.verdict.replay import REFUSALS, Replay
 from harness.verdict.trace import Trace, TracedOp, tensors_in
 
@@ -63,7 +64,8 @@ class _Ops(dispatch_mode()):  # type: ignore[misc]
     def _record(self, op: Operator, result: Any, rule: Callable[[Tensor], Tensor | None]) -> None:
         for position, x in enumerate(tensors_in(result)):
             try:
-                squares = rule(x) if position == 0 else _unseen(x)
+                with memory_errors():
+                    squares = rule(x) if position == 0 else _unseen(x)
                 if not op.written:
                     self.budget.create(x, squares)
                 elif squares is not _IN_PLACE:
@@ -189,7 +191,7 @@ class _Followed(Replay):
 def follow(trace: Trace, budget: ErrorBudget) -> dict[str, Tensor]:
     """Replays the golden, and gives the outputs, whose errors are then in `budget`. Empty if it cannot be followed."""
     try:
-        with torch.no_grad(), _Ops(budget) as ops:
+        with torch.no_grad(), memory_errors(), _Ops(budget) as ops:
             return _Followed(trace, ops).run()
     except (TooLong, *REFUSALS):
         return {}
