@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import inspect
 import math
+import os
 import random
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,11 @@ import torch
 from harness.core.dtypes import DataType
 from harness.core.finding import CaseError, Finding, blaming
 from harness.core.source import Place, signature_of
+
+# Large tensors get pages of 2 MiB, as NumPy's arrays do. Otherwise page faults take longer than filling them.
+# torch reads this as it makes its first tensor.
+if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 _RANDOM = (torch.randn, torch.rand)
 _LARGE = 1 << 22  # Elements. torch draws on one core, so tensors this large get a thread each.
