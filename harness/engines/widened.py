@@ -27,8 +27,18 @@ from harness.ir.walk import functions, walk
 from harness.ops.plan import Plan
 from harness.sim.listeners import Listener
 from harness.sim.run import Control, Executable, Finished, RunOptions
-from harness.sim.wide.decisions import RealOperands, SameDecisions, nudging
-from harness.sim.wide.lowering import FP64, Meaning, WideLowered, Widening, decides, float_type, mapped, may_round
+from harness.sim.wide.decisions import RealOperands, SameDecisions, keeping_operands, nudging
+from harness.sim.wide.lowering import (
+    FP64,
+    Meaning,
+    WideLowered,
+    Widening,
+    WrappedLowered,
+    decides,
+    float_type,
+    mapped,
+    may_round,
+)
 from harness.sim.wide.symptoms import Symptoms
 
 # A loop that ends on a float may never end in FP64. A wide run gets this many times the real one's time, and more.
@@ -96,8 +106,9 @@ class WideLaunch:
 
     @cached_property
     def _real_operands(self) -> RealOperands:
-        operands = RealOperands()
-        self._finished(self.arguments, self.options.for_rerun(listeners=(operands,), races=False))
+        operands: RealOperands = {}
+        precision = partial(WrappedLowered, wrap=partial(keeping_operands, operands))
+        self._finished(self.arguments, self.options.for_rerun(precision=precision, races=False))
         return operands
 
     @cached_property

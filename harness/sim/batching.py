@@ -64,6 +64,7 @@ class Code(Protocol):
     """What a batch needs of the lowered program."""
 
     meanings: dict[nodes.Apply, Callable[..., Any]]  # An op that has none is dead code.
+    stateful: set[nodes.Apply]
     submissions: dict[nodes.Launch, Submission]
     names: dict[Var, str]
     origins: Origins
@@ -119,7 +120,7 @@ class BatchedBody:
     def _can_run(self, stmt: Stmt) -> bool:
         if isinstance(stmt, nodes.Apply):
             orders_cores = stmt.effects.machine and stmt.op.unit is Unit.CONTROL and not stmt.results
-            return not (stmt.effects.waits or orders_cores)
+            return not (stmt.effects.waits or orders_cores or stmt in self.code.stateful)
         if isinstance(stmt, nodes.Launch):
             return stmt.predicate is None and self.code.is_plain_call(stmt)
         if isinstance(stmt, nodes.Allocate):

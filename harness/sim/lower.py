@@ -136,6 +136,8 @@ class Lowering(NamedTuple):
 class Lowered:
     """`entry(machine, *arguments)` runs the program."""
 
+    has_state = False  # Whether some meanings must be called for every execution of their op, and in its turn.
+
     def __init__(self, program: Program, lowering: Lowering, deadline: Deadline = NEVER) -> None:
         self.program, self.origins, self._deadline = program, Origins(lowering.cleared), deadline
         why = "is a pl.Out tensor, whose contents are not copied to the card"
@@ -148,9 +150,11 @@ class Lowered:
         # With several cards a task may have to wait for another card, so each card's orchestrator is a generator.
         self._generators = {chip.entry for chip in chips(program) if program.on_host}
         self._events, self._shortcuts = lowering.events, lowering.shortcuts
-        self.shares_values = lowering.shortcuts and self._may_share()
+        may_share = lowering.shortcuts and self._may_share()
+        self.shares_values = may_share and not self.has_state
+        self.stateful: set[nodes.Apply] = set()  # The ops that have such a meaning.
         self._once: dict[Stmt, str] = {}  # For each invariant of an open loop, the template of its line.
-        self.batches = self.shares_values and not lowering.events  # A listener hears of everything in its turn.
+        self.batches = may_share and not lowering.events  # A listener hears of everything in its turn.
         self.meanings: dict[nodes.Apply, Callable[..., Any]] = {}
         self.submissions: dict[nodes.Launch, Submission] = {}
         self._dead: set[Stmt] = set()  # Of the function that is being lowered.

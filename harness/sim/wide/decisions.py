@@ -7,8 +7,7 @@ decision of the wide run takes the operands that it had in the real run. How far
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
-from functools import cache
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +18,7 @@ from harness.core.wide import Decision, Line
 from harness.ir.nodes import Apply, Loc
 from harness.ir.op import Trait
 from harness.ops.plan import Plan
-from harness.sim.listeners import Listener
-from harness.sim.wide.lowering import Meaning, decides, float_type, mapped, widened
+from harness.sim.wide.lowering import Meaning, Wrap, decides, float_type, mapped, widened
 
 
 def defined_part(value: Any) -> Data:
@@ -41,27 +39,31 @@ def _differences(first: Any, second: Any) -> Data:
 
 def _sizes(wide: Data) -> Data:
     """Each element's own size or a typical one, as for an output."""
-    sizes = np.abs(np.nan_to_num(wide, posinf=0, neginf=0))
+    sizes = np.where(np.isfinite(wide), np.abs(wide), 0)
     return np.asarray(np.maximum(sizes, np.median(sizes[sizes > 0]) if sizes.any() else 1.0))
 
 
-class RealOperands(Listener):
-    """Listens to the real run, and keeps the operands of each decision."""
+RealOperands = dict[Apply, list[tuple[Any, ...]]]  # For each decision, its operands each time that it was taken.
 
-    def __init__(self) -> None:
-        self.of: dict[Apply, list[tuple[Any, ...]]] = defaultdict(list)
-        self._decides = cache(decides)
 
-    def applied(self, stmt: Apply, inputs: tuple[Any, ...], results: tuple[Any, ...]) -> None:
-        if self._decides(stmt):
-            self.of[stmt].append(inputs)
+def keeping_operands(operands: RealOperands, stmt: Apply, plan: Plan, real: Meaning) -> Meaning:
+    """With `operands` bound, a `Wrap` for the real run."""
+    if not decides(stmt):
+        return real
+    operands[stmt] = []
+
+    def call(*inputs: Any) -> Any:
+        operands[stmt].append(inputs)
+        return real(*inputs)
+
+    return call
 
 
 class SameDecisions:
     """Lower one wide run with `wrap`. With `measuring`, `decisions` then says how the two runs differed."""
 
     def __init__(self, operands: RealOperands, measuring: bool) -> None:
-        self._operands = {stmt: iter(each) for stmt, each in operands.of.items()}
+        self._operands = operands
         self._measuring = measuring
         self._decisions: dict[Loc, Decision] = {}
         self._squares: dict[Loc, list[float]] = defaultdict(lambda: [0.0, 0])  # Of the errors, and their count.
@@ -69,7 +71,7 @@ class SameDecisions:
     def wrap(self, stmt: Apply, plan: Plan, wide: Meaning) -> Meaning:
         if not decides(stmt):
             return wide
-        recorded = self._operands.get(stmt, iter(()))
+        recorded = iter(self._operands.get(stmt, ()))
         decision = self._decisions.setdefault(stmt.loc, Decision((stmt.loc.file, stmt.loc.line)))
 
         def call(*inputs: Any) -> Any:
@@ -113,13 +115,15 @@ def _makes_integers(stmt: Apply) -> bool:
     return stmt.op.has(Trait.CONVERTS) and not float_type(stmt.results[0])
 
 
-def nudging(inexact: Collection[Line], size: float, seed: int) -> Callable[[Apply, Plan, Meaning], Meaning]:
-    """A `Widening.wrap` that moves an operand of each decision on the `inexact` lines, by once to twice `size`."""
-    generator, sign = np.random.default_rng(seed // 2), (-1) ** seed
+def nudging(inexact: Collection[Line], size: float, seed: int) -> Wrap:
+    """Moves an operand of each decision on the `inexact` lines, by once to twice `size`."""
+    numbers: dict[Apply, int] = {}
+    sign = (-1) ** seed
 
     def wrap(stmt: Apply, plan: Plan, wide: Meaning) -> Meaning:
         if not decides(stmt) or (stmt.loc.file, stmt.loc.line) not in inexact:
             return wide
+        generator = np.random.default_rng([seed // 2, numbers.setdefault(stmt, len(numbers))])
         first = next(index for index, each in enumerate(stmt.inputs) if float_type(each))
         # No tie is further from a value than a fraction of the step between two integers.
         most = min(2.0**12 * size, 0.5) if _makes_integers(stmt) else np.inf

@@ -19,6 +19,7 @@ from harness.ops.plan import Plan
 from harness.sim.lower import Lowered, Lowering
 
 Meaning = Callable[..., Any]
+Wrap = Callable[[Apply, Plan, Meaning], Meaning]  # Takes a statement, its plan and its function. Gives the one to use.
 FP64 = np.dtype(np.float64)
 _NARROW = {NUMPY[dtype] for dtype in NUMPY if dtype.is_float() and dtype is not DataType.FP64}
 
@@ -92,8 +93,7 @@ class Widening:
 
     rounding_at: Collection[tuple[str, int]] = ()
     real_constants: bool = False  # As their dtypes hold them, and not as they were written.
-    # Takes a statement, its plan and its wide function, and gives the function to use.
-    wrap: Callable[[Apply, Plan, Meaning], Meaning] | None = None
+    wrap: Wrap | None = None
     load: Callable[[Data], Data] | None = None  # Widens what is loaded from a narrow input, if not just by a cast.
     on_bits: set[Loc] = field(default_factory=set)  # Where a value had to be narrowed after all.
     kept_casts: dict[Loc, str] = field(default_factory=dict)
@@ -101,13 +101,30 @@ class Widening:
     added_in: dict[Loc, DataType] = field(default_factory=dict)  # The atomic adds that are to round.
 
 
-class WideLowered(Lowered):
-    def __init__(self, program: Program, lowering: Lowering, widening: Widening) -> None:
-        self.widening = widening
+class WrappedLowered(Lowered):
+    """As a card computes, but for the ops that `wrap` changes. What has none of those may still run in batches."""
+
+    def __init__(self, program: Program, lowering: Lowering, wrap: Wrap | None) -> None:
+        self._wrap, self.has_state = wrap, wrap is not None
         super().__init__(program, lowering)
 
+    def meaning(self, stmt: Apply, plan: Plan) -> Meaning:
+        return self._wrapped(stmt, plan, plan.run)
+
+    def _wrapped(self, stmt: Apply, plan: Plan, run: Meaning) -> Meaning:
+        wrapped = self._wrap(stmt, plan, run) if self._wrap else run
+        if wrapped is not run:
+            self.stateful.add(stmt)
+        return wrapped
+
+
+class WideLowered(WrappedLowered):
+    def __init__(self, program: Program, lowering: Lowering, widening: Widening) -> None:
+        self.widening = widening
+        super().__init__(program, lowering, widening.wrap)
+
     def _may_share(self) -> bool:
-        return self.widening.wrap is None and self.widening.load is None and super()._may_share()
+        return self.widening.load is None and super()._may_share()
 
     def number(self, constant: Const) -> object:
         dtype = constant.type.dtype
@@ -137,7 +154,7 @@ class WideLowered(Lowered):
             run = plan.run
         if stmt.loc in widening.rounding_at and may_round(stmt):
             run = self._rounding(stmt, plan, run)
-        return widening.wrap(stmt, plan, run) if widening.wrap else run
+        return self._wrapped(stmt, plan, run)
 
     def _widening_results(self, stmt: Apply, run: Meaning) -> Meaning:
         """An input that nothing writes stays narrow in memory, and so does a new tile until here.
