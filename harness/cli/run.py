@@ -116,7 +116,8 @@ def _conclude(process: ScriptProcess, status: int) -> tuple[int, list[str]]:
     lines = [f"pto-harness: {line}" for line in _about_findings(process, status, journal, excuse)]
     if not (status or excuse) and any(each.severity == "error" or strict for each in journal.findings):
         status = 1
-    observers.merge(Facts(script.file, of_calls=journal.suspects), "failed" if status else "passed", journal.observed)
+    test = Facts(script.file, of_calls=journal.suspects, outcome="failed" if status else "passed")
+    observers.merge(test, journal.observed)
     for said in observers.finish(interrupted=False, verbose=False):
         lines += [said.title, *said.lines] if said.lines else []
         lines += [f"pto-harness run: {error}" for error in [*said.errors, *said.usage_errors]]

@@ -8,7 +8,7 @@ import json
 import re
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -35,10 +35,6 @@ from harness.sim.lower import values_of
 
 _FORM = re.compile(r"(?P<file>.+?):(?P<target>\d+|[^\W\d]\w*)(?:\s+if\s+(?P<condition>.+))?", re.DOTALL)
 _ALWAYS = ("task", "block", "lane", "rank", "value", "undefined", "torch")
-
-
-class ProbeError(ValueError):
-    """A probe that cannot work as it was written."""
 
 
 @dataclass
@@ -68,20 +64,18 @@ class ProbeRequest:
     code: CodeType
     matched: bool = False  # Some program has an op for its target.
     was_shown: bool = False
-    offered: set[Any] = field(
-        default_factory=set
-    )  # The lines of its file that have ops, or the names that they assign.
+    offered: set[Any] = field(default_factory=set)  # Its file's lines that have ops, or the names that they assign.
     files_seen: set[str] = field(default_factory=set)
     error: str | None = None
 
     @classmethod
     def parse(cls, text: str) -> ProbeRequest:
         if not (form := _FORM.fullmatch(text.strip())):
-            raise ProbeError(f"a probe is FILE:LINE or FILE:NAME, with ' if CONDITION' or without, not {text!r}")
+            raise ValueError(f"a probe is FILE:LINE or FILE:NAME, with ' if CONDITION' or without, not {text!r}")
         try:
             code = compile(form["condition"] or "True", "<condition>", "eval")
         except SyntaxError as error:
-            raise ProbeError(f"the condition of the probe {text!r} is no Python expression: {error.msg}") from None
+            raise ValueError(f"the condition of the probe {text!r} is no Python expression: {error.msg}") from None
         target = int(form["target"]) if form["target"].isdecimal() else form["target"]
         return cls(text.strip(), Path(form["file"]), target, form["condition"], code)
 
@@ -274,7 +268,7 @@ def probe(where: str, when: str | None = None, *, limit: int | None = 1000) -> I
     with listening(Prober([wanted], lambda _, probed: found.append(probed), limit)):
         yield found
     if fault := wanted.fault():
-        raise ProbeError(fault)
+        raise ValueError(fault)
 
 
 FILE_VERSION = 1
@@ -329,59 +323,7 @@ def show(probed: Probed) -> list[str]:
     ]
 
 
-class Probing:
-    """The probes of a command line. Attach `prober`, and call `take` after each test or script."""
-
-    def __init__(self, texts: Sequence[str], limit: int, folder: Path | None) -> None:
-        """Raises `ProbeError`."""
-        if limit < 1:
-            raise ProbeError(f"--probe-limit must be 1 or more, not {limit}")
-        self.probes = [ProbeRequest.parse(text) for text in texts]
-        self._limit, self._folder = limit, folder
-        self._kept: list[Probed] = []
-        self.prober = Prober(self.probes, lambda _, probed: self._kept.append(probed), limit)
-        try:
-            if folder:
-                folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise ProbeError(f"--probe-save needs a folder: {error}") from None
-
-    def take(self, name: str) -> dict[str, Any]:
-        """The text since the last call, and what is known of each probe. It is fit for JSON, and for `merge`."""
-        kept, self._kept = self._kept, []
-        lines = [line for probed in kept for line in show(probed)]
-        for probe, count in self.prober.counts.items():
-            if count > self._limit:
-                lines.append(f"{probe.text}: {count - self._limit} more. Add a condition, or raise --probe-limit")
-        if kept and self._folder:
-            lines.append(f"saved in {_save(self._folder, name, kept)}")
-        known = [
-            [probe.matched, sorted(probe.offered), sorted(probe.files_seen), probe.error, probe.was_shown]
-            for probe in self.probes
-        ]
-        self.prober.counts.clear()
-        return {"lines": lines, "known": known}
-
-    def merge(self, taken: dict[str, Any]) -> None:
-        """Learn what another process found."""
-        for probe, (matched, lines, files, error, was_shown) in zip(self.probes, taken["known"], strict=True):
-            probe.matched |= matched
-            probe.was_shown |= was_shown
-            probe.offered.update(lines)
-            probe.files_seen.update(files)
-            probe.error = probe.error or error
-
-    def faults(self) -> list[str]:
-        return [fault for probe in self.probes if (fault := probe.fault())]
-
-    def silent(self) -> list[str]:
-        quiet = (probe for probe in self.probes if not (probe.was_shown or probe.fault()))
-        return [
-            f"{probe.text}: the line never ran{' with that condition true' * bool(probe.condition)}" for probe in quiet
-        ]
-
-
-def _save(folder: Path, name: str, kept: list[Probed]) -> Path:
+def save_probed(folder: Path, name: str, kept: list[Probed]) -> Path:
     from safetensors.torch import save_file
 
     tensors: dict[str, torch.Tensor] = {}

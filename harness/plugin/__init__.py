@@ -18,7 +18,6 @@ MODULES = [
     "harness.plugin.summary",
     "harness.plugin.replay",
     "harness.plugin.devices",
-    "harness.plugin.facts",
     "harness.plugin.allure",
     "harness.plugin.hosts",
     "harness.plugin.benchmark",

@@ -13,7 +13,7 @@ import pytest
 from allure_commons.model2 import TestResult, TestStepResult
 
 from harness.core.finding import printable
-from harness.plugin.facts import crashed, facts, is_skipped_subtest
+from harness.plugin.observing import crashed, facts, is_skipped_subtest
 from harness.plugin.session import is_worker, settings
 from harness.report import allure
 from harness.report.facts import NO_VERDICT, Facts

@@ -12,11 +12,10 @@ from pathlib import Path
 import pytest
 
 from harness.core.platforms import is_card
-from harness.plugin.facts import facts, is_last, is_skipped_subtest
-from harness.plugin.observing import OBSERVERS
+from harness.plugin.observing import OBSERVERS, facts, is_last
 from harness.plugin.session import is_worker, settings
-from harness.report.facts import Facts, failure_in_a_line
-from harness.report.history import ItemOutcome, Status, note, present_commit
+from harness.report.facts import Facts
+from harness.report.history import ItemOutcome, note, present_commit
 from harness.session.costs import Costs
 from harness.session.findings import AcceptedFindings
 
@@ -72,7 +71,6 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
 class Journalist:
     def __init__(self, config: pytest.Config) -> None:
         self.config, self.path = config, config.option.nightly_journal
-        self.faults: dict[str, pytest.TestReport] = {}  # Each open test's first failed report, or else its skip.
         self.commits: dict[str, str] = {}
         chosen = settings(config)
         note(self.path, "cards", [name for name in chosen.platforms if is_card(name, chosen.engines[name])])
@@ -97,7 +95,7 @@ class Journalist:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
-            note(self.path, "outcome", _outcome(Facts(report.nodeid), report, takes_benchmark=False))
+            note(self.path, "outcome", _outcome(Facts(report.nodeid, outcome=report.outcome, fault=report)))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         spec = report.node.gateway.spec if hasattr(report, "node") else None
@@ -106,25 +104,18 @@ class Journalist:
             if place not in self.commits:
                 self.commits[place] = report.commit
                 note(self.path, "commits", self.commits)
-        earlier = self.faults.get(report.nodeid)
-        if not (report.passed or is_skipped_subtest(report)) and not (earlier and earlier.failed):
-            self.faults[report.nodeid] = report
         if is_last(report):
-            known, fault = facts(self.config, report), self.faults.pop(report.nodeid, None)
-            known = replace(known, nodeid=self._plain(known.nodeid))
-            note(self.path, "outcome", _outcome(known, fault, getattr(report, "takes_benchmark", False)))
+            known = replace(facts(self.config, report), nodeid=self._plain(report.nodeid))
+            note(self.path, "outcome", _outcome(known, getattr(report, "takes_benchmark", False)))
 
 
-def _outcome(
-    known: Facts, fault: pytest.TestReport | pytest.CollectReport | None, takes_benchmark: bool
-) -> ItemOutcome:
-    status: Status = fault.outcome if fault else "passed"
+def _outcome(known: Facts, takes_benchmark: bool = False) -> ItemOutcome:
     compared = [record for record in known.records if record["compared"]]
-    failures = known.failures if status == "failed" else []
+    failures = known.failures if known.outcome == "failed" else []
     return ItemOutcome(
         key=known.key,
         nodeid=known.nodeid,
-        status=status,
+        status=known.outcome,
         platform=", ".join(known.values("platform")),
         engine=", ".join(known.values("engine")),
         pypto=", ".join(known.values("pypto")),
@@ -132,7 +123,7 @@ def _outcome(
         host=known.planned.get("host", ""),
         compared=len(compared),
         cards=sorted({record["platform"] for record in compared if is_card(record["platform"], record["engine"])}),
-        message=failure_in_a_line(known, fault) if fault else "",
+        message=known.reason(),
         places=known.places()[:3] if failures else [],
         changed_lines=known.changed_lines(),
         replay=next((record["replay"] for record in failures if record["replay"]), ""),

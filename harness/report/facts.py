@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from harness.core.finding import Kind
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     import pytest
 
 Record = Mapping[str, Any]  # `CaseRun.record()`.
+Outcome = Literal["passed", "failed", "skipped"]  # A test that is expected to fail counts as skipped.
 
 # A test with findings of several kinds is filed under the first: after a device fault, a mismatch means nothing.
 CATEGORIES: dict[Kind, str] = {
@@ -50,6 +51,8 @@ class Facts:
     planned: Mapping[str, Any] = field(default_factory=dict)  # Platform, engine, runtime and host. Empty: not our test.
     records: list[Record] = field(default_factory=list)
     of_calls: list[Record] = field(default_factory=list)  # The findings that tell why its direct calls failed it.
+    outcome: Outcome = "passed"
+    fault: pytest.TestReport | pytest.CollectReport | None = None  # Its first failed report, or else its skip.
 
     @property
     def setting(self) -> str:
@@ -97,6 +100,19 @@ class Facts:
             lines += [f"  at {finding['place']}"] if finding.get("place") else []
             lines += [f"    {finding['source']}"] if finding.get("source") else []
         return "\n".join(lines + [f"replay: {record['replay']}" for record in self.failures if record["replay"]])
+
+    def reason(self) -> str:
+        """In one line, why it failed or was skipped."""
+        if (fault := self.fault) is None:
+            return ""
+        if hasattr(fault, "wasxfail"):
+            return f"expected to fail: {fault.wasxfail}".removesuffix(": ")
+        if isinstance(fault.longrepr, tuple | list):
+            return fault.longrepr[2].removeprefix("Skipped: ")
+        if findings := self.findings():
+            return headline(findings[0])
+        crash = getattr(fault.longrepr, "reprcrash", None)
+        return first_line(crash.message) if crash else fault.longreprtext.strip().rpartition("\n")[2]
 
     def places(self) -> list[str]:
         """Where the failure's findings point, with the source as it read on the host that ran it."""
@@ -148,15 +164,3 @@ def _describe(finding: Record) -> str:
 
 def first_line(text: str) -> str:
     return text.strip().partition("\n")[0]
-
-
-def failure_in_a_line(known: Facts, fault: pytest.TestReport | pytest.CollectReport) -> str:
-    """Why a test failed or was skipped."""
-    if hasattr(fault, "wasxfail"):
-        return f"expected to fail: {fault.wasxfail}".removesuffix(": ")
-    if isinstance(fault.longrepr, tuple | list):
-        return fault.longrepr[2].removeprefix("Skipped: ")
-    if findings := known.findings():
-        return headline(findings[0])
-    crash = getattr(fault.longrepr, "reprcrash", None)
-    return first_line(crash.message) if crash else fault.longreprtext.strip().rpartition("\n")[2]

@@ -13,18 +13,17 @@ from dataclasses import asdict, dataclass, field
 from datetime import datetime, timezone
 from itertools import groupby
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from harness.report import store
-
-Status = Literal["passed", "failed", "skipped"]
+from harness.report.facts import Outcome
 
 
 @dataclass(frozen=True)
 class ItemOutcome:
     key: str  # `Facts.key`.
     nodeid: str
-    status: Status
+    status: Outcome
     platform: str = ""
     engine: str = ""
     pypto: str = ""  # Its version.

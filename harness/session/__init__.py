@@ -1,38 +1,32 @@
 """What pytest and the `pto-harness` command share: the options, the observers of a run, and child processes.
 
-Every pytest run on the machine imports this package, so no module of it imports torch or NumPy before it is used.
+Every pytest run on the machine imports this package, so an observer that needs torch or NumPy is imported only when
+an option asks for it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 from harness.report.facts import Facts
-from harness.session.against import Against
-from harness.session.changed import ChangedTests
-from harness.session.costs import Costs
-from harness.session.findings import AcceptedFindings, FindingsFile
-from harness.session.github import Annotations
-from harness.session.goldens import GoldenCache
-from harness.session.observer import Conclusion, Observer, Outcome
+from harness.session.findings import AcceptedFindings
+from harness.session.github import Annotations, is_asked_for
+from harness.session.observer import Conclusion, Observer
 from harness.session.options import Options
-from harness.session.probes import Probes
-from harness.session.strength import Strength
 
-# In the order of their conclusions.
-OBSERVERS: tuple[type[Observer], ...] = (
-    Against,
-    Probes,
-    Costs,
-    Strength,
-    AcceptedFindings,
-    FindingsFile,
-    Annotations,
-    ChangedTests,
-    GoldenCache,
-)
+# Each observer with the options that ask for it, in the order of their conclusions.
+OBSERVERS = {
+    "against:Against": ("against",),
+    "probes:Probes": ("probe", "probe-save"),
+    "costs:Costs": ("kernel-cost", "cost-baseline", "fail-on-cost-rise", "kernel-trace"),
+    "strength:Strength": ("kernel-cov", "kernel-cov-report", "kernel-cov-fail-under", "mutate", "mutate-fail-under"),
+    "findings:FindingsFile": ("findings-json",),
+    "changed:ChangedTests": ("changed",),
+    "goldens:GoldenCache": ("cache-goldens",),
+}
 
 Kind = TypeVar("Kind", bound=Observer)
 Observed = Mapping[str, Any]  # What the observers of one process took at one time, by the name of each.
@@ -43,7 +37,11 @@ class Observers:
 
     def __init__(self, options: Options) -> None:
         """Raises ValueError if an option is wrong."""
-        self._by_name = {kind.__name__: kind(options) for kind in OBSERVERS if kind.is_wanted(options)}
+        kinds = [resolve_name(f"{__name__}.{name}") for name, by in OBSERVERS.items() if options.given.keys() & by]
+        kinds.append(AcceptedFindings)  # A comment accepts a finding, with no option.
+        if is_asked_for(options):
+            kinds.append(Annotations)
+        self._by_name: dict[str, Observer] = {kind.__name__: kind(options) for kind in kinds}
 
     def __iter__(self) -> Iterator[Observer]:
         return iter(self._by_name.values())
@@ -65,9 +63,9 @@ class Observers:
         for each in self:
             each.prepare()
 
-    def merge(self, test: Facts, outcome: Outcome, observed: Sequence[Observed]) -> None:
+    def merge(self, test: Facts, observed: Sequence[Observed]) -> None:
         for name, each in self._by_name.items():
-            each.merge(test, outcome, [taken[name] for taken in observed if name in taken])
+            each.merge(test, [taken[name] for taken in observed if name in taken])
 
     def finish(self, *, interrupted: bool, verbose: bool) -> list[Conclusion]:
         return [each.finish(interrupted=interrupted, verbose=verbose) for each in self]

@@ -9,17 +9,22 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from harness.case_run import CaseRun
 from harness.core.finding import CaseError, Finding
+from harness.core.inputs import preserving_generators
+from harness.debug.against import Versions
+from harness.debug.explainer import LaunchExplainer
+from harness.debug.rerun import CutShort
+from harness.debug.revision import NoKernel, Tree, check_out, find_commit
+from harness.debug.suspects import SUSPECT
+from harness.engines.embedded import EmbeddedEngine
+from harness.language.source import ProgramSource, Source
 from harness.report.facts import Facts, first_line
-from harness.session.observer import Conclusion, Observer, Outcome
+from harness.session.observer import Conclusion, Observer
 from harness.session.options import Options
 from harness.standin.boundary import telling
-
-if TYPE_CHECKING:
-    from harness.case_run import CaseRun
-    from harness.debug.revision import Tree
 
 _SAME_BITS, _SAME_LOGIC = "the same values", "the same logic, rounded otherwise"
 DIFFERENT = "other values"
@@ -28,12 +33,6 @@ _CALLED_DIRECTLY = "not compared, as it calls kernels directly"
 
 def compare_versions(run: CaseRun, earlier: object, revision: str, earlier_file: Callable[[str], object]) -> str:
     """Runs the case's inputs through the program `earlier`, and adds findings if it differs. Gives the outcome."""
-    from harness.debug.against import Versions
-    from harness.debug.explainer import LaunchExplainer
-    from harness.debug.revision import NoKernel
-    from harness.debug.suspects import SUSPECT
-    from harness.engines.embedded import EmbeddedEngine
-
     assert run.inputs is not None and run.execution
     try:
         compiled = EmbeddedEngine().compile(earlier, run.tensors, run.scalars, run.config, purpose="rerun")
@@ -61,11 +60,7 @@ def compare_versions(run: CaseRun, earlier: object, revision: str, earlier_file:
 
 
 class Against(Observer):
-    asked_by = ("against",)
-
     def __init__(self, options: Options) -> None:
-        from harness.debug.revision import find_commit
-
         super().__init__(options)
         self._revision = options["against"]
         try:
@@ -84,16 +79,9 @@ class Against(Observer):
 
     @cached_property
     def _tree(self) -> Tree:
-        from harness.debug.revision import check_out
-
         return check_out(self._root, self._commit, Path(self._folder).resolve())
 
     def case_ended(self, run: CaseRun, progress: Callable[[str], None]) -> None:
-        from harness.core.inputs import preserving_generators
-        from harness.debug.rerun import CutShort
-        from harness.debug.revision import NoKernel
-        from harness.language.source import ProgramSource, Source
-
         progress(f"against {self._revision}")
         try:
             if not (isinstance(run.program, Source | ProgramSource) and run.config.engine == "embedded"):
@@ -113,7 +101,7 @@ class Against(Observer):
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
-    def merge(self, test: Facts, outcome: Outcome, parts: Sequence[Any]) -> None:
+    def merge(self, test: Facts, parts: Sequence[Any]) -> None:
         for each in (each for part in parts for each in part):
             if each in (_SAME_BITS, _SAME_LOGIC, DIFFERENT):
                 self._counts[each] += 1

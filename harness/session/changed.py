@@ -13,7 +13,7 @@ from harness.core.files import locked, replace_text
 from harness.fingerprints import CACHE_FOLDER, cache_folder, file_digest, loaded_files
 from harness.fingerprints.reads import FileReads
 from harness.report.facts import Facts
-from harness.session.observer import Conclusion, Observer, Outcome
+from harness.session.observer import Conclusion, Observer
 from harness.session.options import Options
 
 if TYPE_CHECKING:
@@ -46,8 +46,6 @@ def read_passes(root: Path) -> Passes:
 
 
 class ChangedTests(Observer):
-    asked_by = ("changed",)
-
     def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.reads = FileReads()
@@ -69,13 +67,13 @@ class ChangedTests(Observer):
             taken["modules"] = {file: file_digest(file) for file in loaded_files()}
         return taken | ({"key": present.key, "code": present.code, "known": present.reach.files} if present else {})
 
-    def merge(self, test: Facts, outcome: Outcome, parts: Sequence[Any]) -> None:
+    def merge(self, test: Facts, parts: Sequence[Any]) -> None:
         if not (own := next((part for part in parts if "key" in part), None)):
             return
         files = {path: found for part in parts for path, found in part["files"].items()}
         modules = (each for part in parts for each in part.get("modules", {}).items())
         files |= {path: found for path, found in modules if path not in own["known"]}
-        is_sure = outcome == "passed" and not any(part["in_doubt"] for part in parts)
+        is_sure = test.outcome == "passed" and not any(part["in_doubt"] for part in parts)
         self._news[own["key"]] = {"code": own["code"], "files": files} if is_sure else None
 
     def finish(self, *, interrupted: bool, verbose: bool) -> Conclusion:

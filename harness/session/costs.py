@@ -4,27 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from harness.costs.counts import ESTIMATE, Cost
+from harness.costs.meter import Meter
+from harness.costs.text import describe
+from harness.costs.trace import write_trace
+from harness.report.baseline import CostBaseline, Counted
 from harness.report.facts import Facts
-from harness.session.observer import Conclusion, Observer, Outcome
+from harness.report.store import StoreError
+from harness.session.observer import Conclusion, Observer
 from harness.session.options import Options
-
-if TYPE_CHECKING:
-    from harness.costs.counts import Cost
-    from harness.report.baseline import CostBaseline, Counted
+from harness.sim.listeners import listening
 
 
 class Costs(Observer):
-    asked_by = ("kernel-cost", "cost-baseline", "fail-on-cost-rise", "kernel-trace")
-
     def __init__(self, options: Options) -> None:
         if options["fail-on-cost-rise"] and not options["cost-baseline"]:
             raise ValueError("--fail-on-cost-rise needs --cost-baseline FILE, which keeps the earlier counts")
         if not options["cost-margin"] >= 0:
             raise ValueError(f"--cost-margin takes a percentage, zero or more, not {options['cost-margin']}")
-        from harness.costs.meter import Meter
-
         super().__init__(options)
         self.baseline_file, self.trace_folder = options.path("cost-baseline"), options.path("kernel-trace")
         self.meter = Meter(keeps_runs=bool(self.trace_folder))
@@ -36,13 +35,9 @@ class Costs(Observer):
         self.changed: dict[str, Counted] = {}
 
     def watching(self) -> AbstractContextManager[object]:
-        from harness.sim.listeners import listening
-
         return listening(self.meter)
 
     def take(self, test: str) -> Any:
-        from harness.costs.trace import write_trace
-
         if self.trace_folder and self.meter.runs:
             write_trace(self.trace_folder, test, self.meter.runs)
             self.meter.runs.clear()
@@ -50,9 +45,6 @@ class Costs(Observer):
         return cost and cost.plain()
 
     def prepare(self) -> None:
-        from harness.report.baseline import CostBaseline
-        from harness.report.store import StoreError
-
         try:
             self.baseline = CostBaseline.load(self.baseline_file) if self.baseline_file else None
         except StoreError as error:
@@ -60,18 +52,13 @@ class Costs(Observer):
         if self.trace_folder:
             self.trace_folder.mkdir(parents=True, exist_ok=True)
 
-    def merge(self, test: Facts, outcome: Outcome, parts: Sequence[Any]) -> None:
-        from harness.costs.counts import Cost
-
+    def merge(self, test: Facts, parts: Sequence[Any]) -> None:
         if parts:
             self.costs[test.nodeid] = Cost.of_all([Cost.from_plain(part) for part in parts])
-            if self.baseline and outcome == "passed":
+            if self.baseline and test.outcome == "passed":
                 self._compare(self.baseline, test, self.costs[test.nodeid])
 
     def _compare(self, baseline: CostBaseline, test: Facts, cost: Cost) -> None:
-        from harness.costs.counts import ESTIMATE
-        from harness.report.baseline import Counted
-
         drawn_by, before = test.planned.get("drawn_by"), baseline.tests.get(test.key)
         now = Counted(cost.totals(), self.options["seed"], cost.steering)
         if drawn_by == "hypothesis":
@@ -90,8 +77,6 @@ class Costs(Observer):
                 self.changed[test.key] = baseline.tests[test.key]
 
     def finish(self, *, interrupted: bool, verbose: bool) -> Conclusion:
-        from harness.report.store import StoreError
-
         said = Conclusion("pto-harness costs", list(self._summary(verbose)))
         if self.baseline and self.baseline_file:
             try:
@@ -104,8 +89,6 @@ class Costs(Observer):
         return said
 
     def _summary(self, verbose: bool) -> Iterator[str]:
-        from harness.costs.text import describe
-
         if self.options["kernel-cost"]:
             for nodeid, cost in sorted(self.costs.items()):
                 yield from describe(nodeid, cost, verbose=verbose)

@@ -11,8 +11,8 @@ from typing import Any
 from harness.core import accepted
 from harness.core.finding import Finding, errors_first
 from harness.report.accepted import Accepted, placeless, rows
-from harness.report.facts import Facts
-from harness.session.observer import Conclusion, Observer, Outcome
+from harness.report.facts import Facts, Outcome
+from harness.session.observer import Conclusion, Observer
 from harness.session.options import Options
 from harness.standin.boundary import telling
 
@@ -29,10 +29,6 @@ class AcceptedFindings(Observer):
         self.total = Accepted()
         self.total.add(rows(placeless(self.listed), options.root))
 
-    @classmethod
-    def is_wanted(cls, options: Options) -> bool:
-        return True  # A comment accepts a finding, with no option.
-
     @contextmanager
     def watching(self) -> Iterator[None]:
         with accepted.using(self.listed) as self.tally:
@@ -43,7 +39,7 @@ class AcceptedFindings(Observer):
         self.tally.clear()
         return taken
 
-    def merge(self, test: Facts, outcome: Outcome, parts: Sequence[Any]) -> None:
+    def merge(self, test: Facts, parts: Sequence[Any]) -> None:
         seen = sorted((row for part in parts for row in part), key=lambda row: row["occurred"])
         self.total.add({row["what"]: row for row in seen}.values())  # Once for the test, whatever its processes.
 
@@ -66,17 +62,15 @@ class FindingsObserver(Observer):
         taken, self._of_calls = self._of_calls, {}
         return [finding.to_json() for finding in taken]
 
-    def merge(self, test: Facts, outcome: Outcome, parts: Sequence[Any]) -> None:
-        if outcome != "skipped":
+    def merge(self, test: Facts, parts: Sequence[Any]) -> None:
+        if test.outcome != "skipped":
             of_cases = (record["findings"] for record in test.records)
             told = (each for part in [*of_cases, test.of_calls, *parts] for each in part)
             findings = errors_first(dict.fromkeys(map(Finding.from_json, told)))
-            self.found += [(test.nodeid, outcome, finding) for finding in findings]
+            self.found += [(test.nodeid, test.outcome, finding) for finding in findings]
 
 
 class FindingsFile(FindingsObserver):
-    asked_by = ("findings-json",)
-
     def prepare(self) -> None:
         self._write()  # A bad path is refused now, and an earlier run's findings are gone.
 

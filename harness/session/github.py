@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.finding import Finding, errors_first, printable
-from harness.report.facts import Facts, first_line
+from harness.report.facts import Facts, Outcome, first_line
 from harness.session.findings import FindingsObserver
-from harness.session.observer import Conclusion, Outcome
+from harness.session.observer import Conclusion
 from harness.session.options import Options
 
 MAX_ANNOTATIONS = 10  # Of each severity. GitHub shows no more for one step.
@@ -28,13 +28,9 @@ class Annotations(FindingsObserver):
         super().__init__(options)
         self.outcomes = Counter[Outcome]()
 
-    @classmethod
-    def is_wanted(cls, options: Options) -> bool:
-        return is_asked_for(options)
-
-    def merge(self, test: Facts, outcome: Outcome, parts: Sequence[Any]) -> None:
-        super().merge(test, outcome, parts)
-        self.outcomes[outcome] += 1
+    def merge(self, test: Facts, parts: Sequence[Any]) -> None:
+        super().merge(test, parts)
+        self.outcomes[test.outcome] += 1
 
     def finish(self, *, interrupted: bool, verbose: bool) -> Conclusion:
         # A test that passed with an error was expecting it.

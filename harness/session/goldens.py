@@ -22,7 +22,7 @@ from harness.core.files import replacing
 from harness.fingerprints import CACHE_FOLDER, cache_folder, digest, file_digest, installation, sizes_and_times
 from harness.fingerprints.reads import FileReads
 from harness.report.facts import Facts
-from harness.session.observer import Conclusion, Observer, Outcome
+from harness.session.observer import Conclusion, Observer
 from harness.session.options import Options
 
 if TYPE_CHECKING:
@@ -35,8 +35,6 @@ _FROM_CACHE, _COMPUTED = "taken from the cache", "computed and kept"
 
 
 class GoldenCache(Observer):
-    asked_by = ("cache-goldens",)
-
     def __init__(self, options: Options) -> None:
         if options["golden-cache-cap"] < 1:
             raise ValueError(f"--golden-cache-cap must be 1 MiB or more, not {options['golden-cache-cap']}")
@@ -122,7 +120,7 @@ class GoldenCache(Observer):
         taken, self._fates = self._fates, Counter()
         return dict(+taken)
 
-    def merge(self, test: Facts, outcome: Outcome, parts: Sequence[Any]) -> None:
+    def merge(self, test: Facts, parts: Sequence[Any]) -> None:
         for part in parts:
             self.total.update(part)
 

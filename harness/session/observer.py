@@ -10,15 +10,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any
 
 from harness.report.facts import Facts
 from harness.session.options import Options
 
 if TYPE_CHECKING:
     from harness.case_run import CaseRun
-
-Outcome = Literal["passed", "failed", "skipped"]  # A test that is expected to fail counts as skipped.
 
 
 @dataclass
@@ -32,16 +30,11 @@ class Conclusion:
 
 
 class Observer:
-    asked_by: ClassVar[tuple[str, ...]] = ()  # The options that turn it on.
     stop_reason = ""  # Set by `take` if further tests would be of no use.
 
     def __init__(self, options: Options) -> None:
         """Raises ValueError if its options are wrong."""
         self.options = options
-
-    @classmethod
-    def is_wanted(cls, options: Options) -> bool:
-        return any(name in options.given for name in cls.asked_by)
 
     def watching(self) -> AbstractContextManager[object]:
         """Encloses all the tests of this process."""
@@ -56,7 +49,7 @@ class Observer:
     def prepare(self) -> None:
         """Before the first test. Raises ValueError or OSError for a file that cannot be read or written."""
 
-    def merge(self, test: Facts, outcome: Outcome, parts: Sequence[Any]) -> None:
+    def merge(self, test: Facts, parts: Sequence[Any]) -> None:
         """A test has ended. `parts` is all that was taken of it, which for a script may be from several processes."""
 
     def finish(self, *, interrupted: bool, verbose: bool) -> Conclusion:

@@ -7,40 +7,32 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from harness.case_run import CaseRun
 from harness.report.facts import Facts
-from harness.session.observer import Conclusion, Observer, Outcome
+from harness.session.observer import Conclusion, Observer
 from harness.session.options import Options
-
-if TYPE_CHECKING:
-    from harness.case_run import CaseRun
-
-_COVERAGE = "kernel-cov", "kernel-cov-report", "kernel-cov-fail-under"
-_MUTATION = "mutate", "mutate-fail-under"
+from harness.sim.listeners import listening
+from harness.strength.coverage import Coverage, PointCounter, rows
+from harness.strength.score import Score
+from harness.strength.trial import try_mutants
 
 
 class Strength(Observer):
-    asked_by = (*_COVERAGE, *_MUTATION)
-
     def __init__(self, options: Options) -> None:
         for name in ("kernel-cov-fail-under", "mutate-fail-under"):
             if (percent := options[name]) is not None and not 0 <= percent <= 100:
                 raise ValueError(f"--{name} takes a percentage from 0 to 100, not {percent:g}")
-        from harness.strength.coverage import Coverage, PointCounter
-        from harness.strength.score import Score
-
         super().__init__(options)
-        self.covers = any(name in options.given for name in _COVERAGE)
-        self.mutates = any(name in options.given for name in _MUTATION)
+        self.covers = any(name.startswith("kernel-cov") for name in options.given)
+        self.mutates = any(name.startswith("mutate") for name in options.given)
         self.report = options["kernel-cov-report"]
         self.counter, self.known, self.unsent = PointCounter(), Score(), Score()  # Where tests run.
         self.coverage, self.score = Coverage(), Score()  # Where their results are merged.
         self.elsewhere: Counter[str] = Counter()  # Cases, by the engine that is not ours.
 
     def watching(self) -> AbstractContextManager[object]:
-        from harness.sim.listeners import listening
-
         return listening(self.counter)
 
     def prepare(self) -> None:
@@ -67,8 +59,6 @@ class Strength(Observer):
     def case_ended(self, run: CaseRun, progress: Callable[[str], None]) -> None:
         if not (self.mutates and run.config.engine == "embedded" and run.result.passed and run.verdict):
             return
-        from harness.strength.trial import try_mutants
-
         # A hard input may rightly draw a `vacuous` warning, so on those only errors kill.
         hard = [replace(each, config=replace(each.config, strict_findings=False)) for each in run.variants]
         for each in [run, *hard]:
@@ -77,11 +67,9 @@ class Strength(Observer):
             self.unsent.add(found)
 
     def take(self, test: str) -> Any:
-        from harness.strength.coverage import rows
-
         return rows(self.counter.drain(), self._shared_name), self.unsent.drain()
 
-    def merge(self, test: Facts, outcome: Outcome, parts: Sequence[Any]) -> None:
+    def merge(self, test: Facts, parts: Sequence[Any]) -> None:
         for counts, mutants in parts:
             self.coverage.add(counts)
             self.score.add(mutants)

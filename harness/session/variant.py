@@ -134,12 +134,12 @@ class _Variant:
             self.reason = self.reason or report.longreprtext.strip().rpartition("\n")[2].removeprefix("E").strip()
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        from harness.report.facts import Facts, failure_in_a_line
+        from harness.report.facts import Facts
 
         self.passed += report.when == "call" and report.passed
         if report.failed or hasattr(report, "wasxfail"):
-            facts = Facts(report.nodeid, records=getattr(report, "harness", {}).get("cases", []))
-            self.reason = self.reason or failure_in_a_line(facts, report)
+            records = getattr(report, "harness", {}).get("cases", [])
+            self.reason = self.reason or Facts(report.nodeid, records=records, fault=report).reason()
 
 
 def main(driver: str) -> None:

@@ -1,9 +1,10 @@
 """A failure starts with its worst error and the suspect line, and not with a warning beside it."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
-from harness.report.facts import Facts, failure_in_a_line
+from harness.report.facts import Facts
 
 TWO_OUTPUTS = """\
 import pypto.language as pl
@@ -38,7 +39,7 @@ def test_the_error_comes_before_an_earlier_outputs_warning(project):
     (report,) = (each for each in project.run("--findings-json=found.json").reports if each.failed)
     facts = Facts(report.nodeid, records=report.harness["cases"])
     assert "[mismatch, warning] output 'a'" in report.longreprtext
-    for text in report.longreprtext, facts.brief(), failure_in_a_line(facts, report):
+    for text in report.longreprtext, facts.brief(), replace(facts, fault=report).reason():
         assert text.startswith("[mismatch] output 'b'") and text.splitlines()[0].endswith("suspect is this line")
     assert facts.places()[0] == "test_two.py:9: b[:] = pl.mul(x, 2.0)"
     first = json.loads((project.path / "found.json").read_text())["findings"][0]
