@@ -31,7 +31,7 @@ SUBJECTS = {
     "AdamW": ("AdamW", [], ("0.0199)\n", "0.0299)\n")),
     "quantised matmul": ("QuantisedMatmul", [], ("peak, 127.0", "peak, 128.0")),
 }
-MODULES = "backward_slice", "golden_values", "kernel_values", "lineup", "ranking", "run_trace", "steps", "suspects"
+MODULES = "backward_slice", "golden_values", "kernel_values", "lineup", "ranking", "steps", "suspects"
 SEARCHING = tuple(f"debug/{name}.py" for name in MODULES)
 
 

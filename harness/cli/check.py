@@ -10,8 +10,8 @@ from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
+from harness.core.files import sizes_and_times
 from harness.core.finding import Finding, errors_first, printable
-from harness.fingerprints import sizes_and_times
 from harness.session import github
 from harness.session.checking import Checker
 from harness.session.findings import as_json

@@ -10,17 +10,25 @@ import sys
 import textwrap
 from collections.abc import Iterator
 from importlib import metadata
-from typing import NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from harness import engines
-from harness.cli import conformance
+from harness.core.config import RunConfig, resolve_config
 from harness.core.finding import CaseError
+from harness.core.names import choose
+from harness.core.platforms import ALL_PLATFORM_IDS, arch_of
 from harness.core.versions import installed_version
-from harness.devices import Device, DeviceError, locks
+from harness.devices import Device, DeviceError, find_devices, locks, parse_device_ids
 from harness.devices.discovery import NOUNS, discover
 from harness.devices.pool import POOL
 from harness.engines.toolchain import installation
-from harness.report import page
+from harness.session.nightly import HOW_TO_GET, find_allure
+
+if TYPE_CHECKING:
+    from harness.conformance.probes import OpProbe
+
+_OF_CONFORMANCE = ("platform", "device", "only", "out", "codegen_only")
 
 
 class Diagnosis(NamedTuple):
@@ -31,14 +39,20 @@ class Diagnosis(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-probe", action="store_true", help="list the devices without opening them")
-    conformance.add_arguments(parser)
+    group = parser.add_argument_group("the simulator against a card")
+    group.add_argument("--conformance", action="store_true", help="run small kernels on both, and tabulate differences")
+    group.add_argument("--platform", help=", ".join(ALL_PLATFORM_IDS))
+    group.add_argument("--device", metavar="IDS", help="the cards that it may use, such as 0 or 4-7")
+    group.add_argument("--only", action="append", metavar="TEXT", help="just the probes with this in their names")
+    group.add_argument("--out", type=Path, metavar="FILE", help="default: conformance-PLATFORM.md")
+    group.add_argument("--codegen-only", action="store_true", help="compile the probes, and run none")
 
 
 def run(args: argparse.Namespace) -> int:
     """Fails only for what is there and broken: most hosts lack most of this, and need none of it."""
     if args.conformance:
-        return conformance.run(args)
-    if stray := [name for name in conformance.OPTIONS if getattr(args, name)]:
+        return _conformance(args)
+    if stray := [name for name in _OF_CONFORMANCE if getattr(args, name)]:
         print(f"pto-harness doctor: --{stray[0].replace('_', '-')} goes with --conformance", file=sys.stderr)
         return 2
     failed = False
@@ -51,10 +65,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _version(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
+    return next((each.version for each in metadata.distributions(name=distribution)), None)
 
 
 def _found(name: str, found: str | None, cure: str) -> Diagnosis:
@@ -112,7 +123,7 @@ def _condition(device: Device) -> tuple[str, str]:
             return "busy", "another run holds it, so it was not probed"
         with POOL.lease([device], through_torch=device.family == "cuda"):
             return "ok", "passed its probe"
-    except (CaseError, DeviceError) as error:
+    except CaseError as error:
         reason = POOL.set_aside[device][1] if device in POOL.set_aside else str(error)
         cure = "Leave it out with --device, or have it reset."
         if "+cpu" in (_version("torch") or "") and device.family == "cuda":
@@ -133,7 +144,7 @@ def _tools() -> Iterator[Diagnosis]:
     yield _found(
         "torch_npu", _version("torch_npu"), "For --platform npu: pip install torch-npu, to match torch and CANN"
     )
-    yield _found("allure", page.find_allure(), f"For the nightly's index.html. {page.HOW_TO_GET}")
+    yield _found("allure", find_allure(), f"For the nightly's index.html. {HOW_TO_GET}")
     yield _found(
         "java", shutil.which("java"), "Allure runs on it. Install a Java runtime, such as default-jre-headless."
     )
@@ -154,3 +165,69 @@ def _checkouts() -> Iterator[Diagnosis]:
             yield Diagnosis("changed", f"{name} tree", f"{root} has stray or edited files: {files}\n{cost}")
         else:
             yield Diagnosis("ok", f"{name} tree", f"{root}, clean at {checkout.commit[:9]}")
+
+
+def _conformance(args: argparse.Namespace) -> int:
+    """Does the simulator give what this host's card gives?
+
+    0 if the two agree, 1 if they do not, and 2 if they could not be compared.
+    """
+    try:
+        config = _settings(args)
+        probes = _chosen(arch_of(config.platform), args.only or [""])
+        out = args.out or Path(f"conformance-{config.platform}.md")
+        out.touch()  # A folder that is not there must not come to light after the last probe.
+        return _compare(probes, config, out)
+    except (ValueError, OSError, CaseError) as error:
+        print(f"pto-harness doctor: {error}", file=sys.stderr)
+        return 2
+
+
+def _settings(args: argparse.Namespace) -> RunConfig:
+    if args.platform is None:
+        raise ValueError(f"--conformance needs --platform: {', '.join(ALL_PLATFORM_IDS)}")
+    platform = choose("PyPTO platform", args.platform, ALL_PLATFORM_IDS)
+    ids = None if args.device is None else parse_device_ids(args.device)
+    if engines.uses_standin("auto"):
+        raise ValueError("--conformance needs the PyPTO toolchain, and `pypto.language` is not importable")
+    if not args.codegen_only:
+        find_devices(platform, ids)
+        if installation.find_ptoas() is None:
+            raise ValueError(
+                "the assembler ptoas is neither under $PTOAS_ROOT nor on PATH. Without it, use --codegen-only"
+            )
+    return resolve_config(RunConfig(platform=platform, engine="pypto", device_ids=ids, codegen_only=args.codegen_only))
+
+
+def _chosen(arch: str, words: list[str]) -> list[OpProbe]:
+    from harness.conformance.probes import probes_for
+
+    probes = probes_for(arch)
+    for word in words:
+        if not any(word in probe.name for probe in probes):
+            ops = dict.fromkeys(probe.name.split()[0] for probe in probes)
+            raise ValueError(f"no probe has {word!r} in its name. The names start with {', '.join(ops)}")
+    return [probe for probe in probes if any(word in probe.name for word in words)]
+
+
+def _compare(probes: list[OpProbe], config: RunConfig, out: Path) -> int:
+    from harness.conformance import comparison
+
+    os.environ.setdefault("PYPTO_RUNTIME_LOG", "error")  # Or the runtime prints a page of timings for each probe.
+    rows, facts = [], {"platform": config.platform, **_versions()}
+    for probe, simulated, real in comparison.run_on_both(probes, config):
+        rows.append(comparison.compare(probe, simulated, real, config.platform))
+        if real.device:
+            facts["device"] = real.device
+        out.write_text(comparison.page(rows, len(probes), facts))  # An interrupted run leaves its rows.
+        print(f"  {rows[-1].outcome:10}{probe.name}", flush=True)
+    print(f"{comparison.tally(rows, len(probes))}. The table is in {out}")
+    return int(not all(row.agrees for row in rows))
+
+
+def _versions() -> dict[str, str]:
+    versions = {name: _version(name) or "unknown" for name in ("pto-harness", "pypto", "simpler", "ptoas", "torch")}
+    for name, root in {"pypto": installation.toolchain_folder().parents[1], **installation.checkouts()}.items():
+        if commit := installation.revision(root)[1]:
+            versions[f"{name} commit"] = commit
+    return versions

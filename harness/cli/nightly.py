@@ -15,15 +15,13 @@ from typing import Any
 
 from harness.core.files import locked, replace_text
 from harness.core.finding import printable
-from harness.report import allure, page, store
-from harness.report.accepted import Accepted
+from harness.report import allure, store
 from harness.report.baseline import Baseline, CostBaseline
-from harness.report.cancel import Cancellation
-from harness.report.facts import Facts
+from harness.report.facts import Accepted, Facts
 from harness.report.history import DIRTY, NO_COMMIT, Journal, Night, NightlyHistory, RunInfo, changes
 from harness.report.store import NightlyFolder
 from harness.report.summary import NightlySummary, finish_junit, heading
-from harness.session.nightly import Ending, run_pytest
+from harness.session.nightly import Cancellation, Ending, PageError, make_page, run_pytest
 
 TAKES_EXTRA = True
 USAGE_ERROR, NOTHING_COLLECTED = 4, 5
@@ -224,8 +222,8 @@ class Nightly:
         allure.write_environment(results, summary.overview())
         title, build = f"Nightly {summary.state}", {"buildName": self.run_info.run_id, "buildOrder": history.count + 1}
         try:
-            return page.generate(results, self.out / "index.html", title, build, history.allure, self.cancel)
-        except page.PageError as error:
+            return make_page(results, self.out / "index.html", title, build, history.allure, self.cancel)
+        except PageError as error:
             later = f"Tonight's results are in {results}, for `allure generate`."
             summary.notes.append(f"There is no index.html. {error} {later}")
             return history.allure

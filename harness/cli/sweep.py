@@ -22,8 +22,7 @@ from harness.core.finding import printable
 from harness.core.host import usable_cores
 from harness.core.names import choose
 from harness.core.platforms import ALL_PLATFORM_IDS, SIM_PLATFORM_IDS, arch_of
-from harness.costs.counts import READ, WRITTEN, Cost
-from harness.costs.text import ERROR, microseconds
+from harness.costs.counts import ERROR, READ, WRITTEN, Cost, microseconds
 from harness.engines import real_toolchain_present
 from harness.session import variant
 from harness.session.forks import ScriptRun, ScriptServer
@@ -36,10 +35,6 @@ _PYTEST_REFUSED = (4, 5)  # Its exit statuses for a wrong option, and for no tes
 _DAY = 86_400.0
 _MAX_REASON = 160  # Characters in the table.
 _PASSED_ON = ("platform", "device", "runtime", "seed", "case-timeout", "strict-findings", "accepted")
-
-
-class SweepError(Exception):
-    """The command is wrong, and the message says how."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -97,10 +92,10 @@ def _combinations(settings: Sequence[str]) -> list[dict[str, str]]:
     for setting in settings:
         name, _, text = (part.strip() for part in setting.partition("="))
         if not all(map(str.isidentifier, name.split("."))) or not (values := variant.split_values(text)):
-            raise SweepError(f"--set takes NAME=a,b,c with Python values, such as TILE=64,128, and not {setting!r}")
+            raise ValueError(f"--set takes NAME=a,b,c with Python values, such as TILE=64,128, and not {setting!r}")
         choices[name] = list(dict.fromkeys([*choices.get(name, ()), *values]))
     if (count := math.prod(map(len, choices.values()))) > MAX_COMBINATIONS:
-        raise SweepError(f"these values make {count:,} combinations, and the limit is {MAX_COMBINATIONS}")
+        raise ValueError(f"these values make {count:,} combinations, and the limit is {MAX_COMBINATIONS}")
     return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
 
 
@@ -110,21 +105,21 @@ class Sweep:
     def __init__(self, args: argparse.Namespace, scratch: Path, servers: ExitStack) -> None:
         self.args, self.scratch, self.servers, self.local = args, scratch, servers, threading.local()
         if not Path(args.path.partition("::")[0]).is_file():
-            raise SweepError(f"there is no file {args.path!r}")
+            raise ValueError(f"there is no file {args.path!r}")
         if args.n is not None and args.n < 1:
-            raise SweepError(f"-n takes 1 or more, not {args.n}")
+            raise ValueError(f"-n takes 1 or more, not {args.n}")
         self.options = Options.read(vars(args), {}, Path.cwd(), Path.cwd())
         self.platform = choose("PyPTO platform", self.options["platform"], ALL_PLATFORM_IDS)
         self.options.run_config(self.platform)
         self.is_script = variant.is_script(args.path)
         if self.is_script and args.k:
-            raise SweepError(f"-k chooses among tests, and {args.path} is a script")
+            raise ValueError(f"-k chooses among tests, and {args.path} is a script")
         self.on_card = self.platform not in SIM_PLATFORM_IDS
         if self.on_card and (self.is_script or not real_toolchain_present()):
             why = "only cases can be timed on a card" if self.is_script else "the PyPTO toolchain is not installed"
-            raise SweepError(f"{why}. To rank by the estimate alone, use --platform {self.platform}sim")
+            raise ValueError(f"{why}. To rank by the estimate alone, use --platform {self.platform}sim")
         if args.time_best < 0:
-            raise SweepError(f"--time-best takes 0 or more, not {args.time_best}")
+            raise ValueError(f"--time-best takes 0 or more, not {args.time_best}")
         self.arguments = [*(["-k", args.k] if args.k else []), *args.extra[args.extra[:1] == ["--"] :]]
 
     def _run(self, settings: dict[str, str], options: Options, *arguments: str) -> tuple[ScriptRun, dict[str, Any]]:
@@ -139,9 +134,9 @@ class Sweep:
         ran = self.local.server.run(Script(script, [], watched), folder, os.environ, limit)
         told = variant.read_result(folder)
         if told.get("unused"):
-            raise SweepError("; ".join(told["unused"]))
+            raise ValueError("; ".join(told["unused"]))
         if not (self.is_script or told) and ran.status in _PYTEST_REFUSED:
-            raise SweepError(f"pytest ran no test:\n{ran.own_output.strip()[-600:]}")
+            raise ValueError(f"pytest ran no test:\n{ran.own_output.strip()[-600:]}")
         return ran, told
 
     def estimate(self, settings: dict[str, str]) -> VariantResult:
@@ -237,10 +232,10 @@ def run(args: argparse.Namespace) -> int:
     try:
         combinations = _combinations(args.set)
         if args.json and (args.json.is_dir() or not os.access(args.json.absolute().parent, os.W_OK)):
-            raise SweepError(f"--json cannot write the file {args.json}")
+            raise ValueError(f"--json cannot write the file {args.json}")
         with tempfile.TemporaryDirectory(prefix="pto-harness-") as scratch, ExitStack() as servers:
             rows = Sweep(args, Path(scratch), servers).run(combinations)
-    except (SweepError, ValueError) as error:
+    except ValueError as error:
         _say(f"pto-harness sweep: {error}")
         return 2
     print(printable("\n".join(_table(rows))))

@@ -1,14 +1,7 @@
-"""Cases, their configuration and their results. Nothing here imports pytest, or any layer above."""
+"""Cases, their configuration and their results. Only upstream's paths to `TestRunner` import a layer above."""
 
 from importlib import import_module
 from typing import Any
-
-
-def forward_runner(module: str, name: str) -> Any:
-    """Users import `TestRunner` from modules of this package. It lives in `harness.runner`."""
-    if name != "TestRunner":
-        raise AttributeError(f"module {module!r} has no attribute {name!r}")
-    return import_module("harness.runner").TestRunner
 
 
 def __getattr__(name: str) -> Any:

@@ -29,20 +29,6 @@ from harness.core.platforms import (
 from harness.core.rings import RING_RULES, RingSetting, overlay_rings, per_ring
 from harness.core.versions import VERSIONS, Version, version_of
 
-__all__ = [
-    "BackendType",
-    "Inherited",
-    "MemoryPlanner",
-    "OptimizationStrategy",
-    "RunConfig",
-    "adopt",
-    "overlay",
-    "resolve_config",
-    "session_config",
-    "using_config",
-]
-
-
 FULL_SWIMLANE = 4  # The highest level of that trace.
 NO_SHORTCUTS_VARIABLE = "PTO_HARNESS_NO_SHORTCUTS"
 

@@ -95,3 +95,10 @@ class DataType(Enum):
 
     def is_int(self) -> bool:
         return self.is_signed_int() or self.is_unsigned_int()
+
+
+def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Its elements in order, as one row of bytes. `reshape` would keep the odd stride of a tensor with one element."""
+    import torch
+
+    return tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)

@@ -1,12 +1,14 @@
-"""Writing files that other runs and other users share: whole or not at all, and one writer at a time."""
+"""Files that other runs and other users share: written whole or not at all, by one writer at a time, within a cap."""
 
 from __future__ import annotations
 
 import os
+import re
 import secrets
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -52,3 +54,35 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
         raise PermissionError(f"cannot take the lock {path}, as {cause}") from None
     with held:
         yield
+
+
+def ignored_folder(folder: Path) -> Path:
+    """Made on first use, and then ignored by git. Raises OSError."""
+    if not folder.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / ".gitignore").write_text("*\n")
+    return folder
+
+
+def stem_for(test: str) -> str:
+    """A name for a file about this test: readable, and different for each test."""
+    readable = re.sub(r"[^\w.-]+", "_", test).strip("_.")[-120:]
+    return f"{readable}-{zlib.crc32(test.encode()):08x}"
+
+
+def sizes_and_times(files: Iterable[str | Path]) -> Iterator[tuple[str, int, int]]:
+    """The size and the time of change of each file that exists."""
+    for file in files:
+        try:
+            status = os.stat(file)
+        except OSError:
+            continue
+        yield str(file), status.st_size, status.st_mtime_ns
+
+
+def trim(files: Iterable[Path], room: int) -> None:
+    """Delete the oldest of these files, until the rest take no more than `room` bytes."""
+    for file, size, _ in sorted(sizes_and_times(files), key=lambda each: -each[2]):
+        if (room := room - size) < 0:
+            with suppress(FileNotFoundError):  # Another run has deleted it.
+                os.unlink(file)

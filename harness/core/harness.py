@@ -1,8 +1,5 @@
 """The import path that tests written for upstream's harness use."""
 
-from typing import Any
-
-from harness.core import forward_runner
 from harness.core.case import PTOTestCase, RunResult
 from harness.core.config import MemoryPlanner, OptimizationStrategy, RunConfig
 from harness.core.dtypes import DataType
@@ -15,6 +12,7 @@ from harness.core.platforms import (
     platform_to_backend,
 )
 from harness.core.specs import ScalarSpec, TensorSpec
+from harness.runner import TestRunner
 
 # Their names until March 2026.
 TestConfig = RunConfig
@@ -44,10 +42,6 @@ __all__ = [
     "TensorSpec",
     "TestConfig",
     "TestResult",
-    "TestRunner",  # noqa: F822
+    "TestRunner",
     "platform_to_backend",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    return forward_runner(__name__, name)

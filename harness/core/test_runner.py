@@ -1,11 +1,5 @@
-"""Upstream's import path for the runner. The runner stands above this package, so it is looked up on first use."""
+"""Upstream's import path for the runner."""
 
-from typing import Any
+from harness.runner import TestRunner
 
-from harness.core import forward_runner
-
-__all__ = ["TestRunner"]  # noqa: F822
-
-
-def __getattr__(name: str) -> Any:
-    return forward_runner(__name__, name)
+__all__ = ["TestRunner"]

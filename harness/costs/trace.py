@@ -6,9 +6,7 @@ and its axis is no time: one step, shown as a second, is one link of a chain of 
 
 from __future__ import annotations
 
-import hashlib
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import count
@@ -16,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.card.graph import indices
-from harness.core.files import replace_text
+from harness.core.files import replace_text, stem_for
 from harness.costs.timing import Schedule
 from harness.costs.workload import Workload
 
@@ -34,8 +32,7 @@ class _Slice(NamedTuple):
 
 def write_trace(folder: Path, name: str, runs: Sequence[tuple[Workload, Schedule | None]]) -> Path:
     """To a file that is named after `name`."""
-    readable = re.sub(r"[^\w.-]+", "_", name).strip("_.")[-120:]
-    path, ids = folder / f"{readable}-{hashlib.sha256(name.encode()).hexdigest()[:8]}.json", count(1)
+    path, ids = folder / f"{stem_for(name)}.json", count(1)
     events = [event for workload, plan in runs for event in _events(workload, plan, ids)]
     replace_text(path, json.dumps({"traceEvents": events}, default=str))
     return path

@@ -13,7 +13,7 @@ import numpy as np
 from harness.card.memory import Buffer
 from harness.card.values import Data
 from harness.debug.dependence import Dependence, Initial, OperandPart, array_of
-from harness.debug.run_trace import MAX_BYTES, MAX_STEPS, Ref, RunTrace, TraceStep
+from harness.debug.steps import MAX_BYTES, MAX_STEPS, Ref, RunTrace, TraceStep
 from harness.ir.enums import ParamDirection
 
 Index = tuple[int, ...]

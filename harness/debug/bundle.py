@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from harness.core.files import locked, replacing
+from harness.core.dtypes import raw_bytes
+from harness.core.files import ignored_folder, locked, replacing, trim
 
 if TYPE_CHECKING:
     import torch
@@ -50,12 +51,6 @@ class Manifest:
 _JSON_TYPES: dict[str, type | tuple[type, ...]] = {"str": str, "int": int, "bool": bool, "float": (int, float)}
 
 
-def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    import torch
-
-    return tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
-
-
 def _checksum(tensor: torch.Tensor) -> int:
     return zlib.crc32(raw_bytes(tensor).numpy().data)
 
@@ -81,23 +76,12 @@ def save(path: Path, manifest: Manifest, groups: Mapping[str, Mapping[str, torch
 def put(path: Path, room: int, write: Callable[[Path], object]) -> None:
     """Have `write` make the bundle at `path`, after cutting the folder's others down to `room` bytes."""
     try:
-        if not path.parent.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            (path.parent / ".gitignore").write_text("*\n")
-        with locked(path.with_name(".lock")):
-            _make_room(path.parent, room)
+        with locked(ignored_folder(path.parent) / ".lock"):
+            trim(path.parent.glob(f"*{SUFFIX}"), room)
             with replacing(path) as partial:
                 write(partial)
     except (OSError, SafetensorError, KeyError) as error:  # KeyError: a dtype that safetensors lacks.
         raise BundleError(f"{path} cannot be written: {error}") from None
-
-
-def _make_room(folder: Path, room: int) -> None:
-    newest_first = sorted(((path.stat(), path) for path in folder.glob(f"*{SUFFIX}")), key=lambda x: -x[0].st_mtime_ns)
-    for stat, path in newest_first:
-        room -= stat.st_size
-        if room < 0:
-            path.unlink()
 
 
 def _read_header(path: Path) -> dict[str, Any]:

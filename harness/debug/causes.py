@@ -1,4 +1,4 @@
-"""Where the NaN, the infinity or the wrapped integer that spoilt an element was born.
+"""What spoilt an element: where a NaN, an infinity or a wrapped integer was born, or a line whose meaning has changed.
 
 Only what the element was computed from is looked at. An infinity among that may still be harmless, as in a mask or in
 `1 / (1 + exp(-x))`, so one that did not reach the element as such is blamed only with more evidence: see `_did_harm`.
@@ -9,21 +9,26 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from harness.card.undefined import Origins
 from harness.card.values import NUMPY, Data, Partial
 from harness.core.dtypes import DataType
 from harness.core.finding import Fault, Finding
+from harness.core.versions import Version
 from harness.debug import display
 from harness.debug.backward_slice import BackwardSlice, Element, Visit, first_of
 from harness.debug.dependence import Initial, OperandPart, array_of, is_tile
-from harness.debug.run_trace import TraceStep
-from harness.ir.nodes import Loc
+from harness.debug.steps import TraceStep
+from harness.ir.flow import flow_of
+from harness.ir.nodes import Apply, Loc, Program
 from harness.ir.op import OperandRole, Trait, Unit
 from harness.ir.types import ScalarType
+from harness.ir.walk import statements
+from harness.ops import dialect, plan_of
 
 MAX_CAUSES = 3
 _TRACED = 48  # Of the NaNs and infinities that became finite on the way.
@@ -232,3 +237,60 @@ def causes(backward: BackwardSlice, name: str, changes_when_wide: Callable[[], b
         if len(found) < MAX_CAUSES and visit.step.stmt.loc not in found and (wrap := _wrapped(backward, visit)):
             blame(wrap, f"an integer overflow that reached {name}", code="mismatch.integer-overflow")
     return list(found.values())[:MAX_CAUSES]
+
+
+def changed_meanings(program: Program, backward: BackwardSlice | None = None) -> list[Finding]:
+    """The lines that another version of PyPTO gives another meaning. `backward` is the slice of a wrong element.
+
+    Casts are everywhere, so with a whole slice one is named only if the other version gives it another value there. The
+    other ops are named wherever they stand: what they leave out is in no slice.
+    """
+    is_whole = backward is not None and not backward.cut_short
+    shown = (
+        [found for visit in reversed(backward.visits) for found in _cast_otherwise(backward, visit)] if backward else []
+    )
+    possible = [
+        _version_finding(stmt, "what this line does depends on the version")
+        for stmt in statements(program)
+        if isinstance(stmt, Apply) and stmt.behaviour and not (is_whole and _is_cast(stmt))
+    ]
+    by_line: dict[object, Finding] = {}
+    for finding in shown + possible:
+        by_line.setdefault((finding.file, finding.line), finding)
+    return list(by_line.values())[:MAX_CAUSES]
+
+
+def _is_cast(stmt: Apply) -> bool:
+    return stmt.op.has(Trait.CONVERTS) or stmt.op.unit is Unit.SCALAR
+
+
+def _version_finding(stmt: Apply, problem: str) -> Finding:
+    assert stmt.behaviour
+    cure, values = Version(stmt.version).note(stmt.behaviour), {"pypto_version": stmt.version}
+    return stmt.loc.finding("mismatch.pypto-version", problem, cure=cure, values=values)
+
+
+def _cast_otherwise(backward: BackwardSlice, visit: Visit) -> Iterator[Finding]:
+    step, stmt = visit.step, visit.step.stmt
+    if not (stmt.behaviour and _is_cast(stmt)):
+        return
+    other = Version(stmt.version).across(stmt.behaviour)
+    if stmt.op.unit is Unit.SCALAR:  # The other version has no cast here.
+        there = array_of(step.inputs[0])
+    else:
+        flow = flow_of(backward.trace.function_of[stmt])
+        run = plan_of(_with_defaults_of(other, stmt), backward.trace.program.arch, flow, Origins()).run
+        with np.errstate(all="ignore"):
+            there = array_of(run(*step.inputs))
+    if (differs := visit.mask & (there != visit.data)).any():
+        element = Element(step, visit.which, first_of(differs))
+        computed = display.call(element, backward.parts_of(element))
+        yield _version_finding(
+            stmt, f"{computed} gives {element.value}, and in PyPTO {other} it gives {there[element.index]}"
+        )
+
+
+def _with_defaults_of(version: str, stmt: Apply) -> Apply:
+    here, there = (dialect(each).definitions[stmt.op].signature.parameters for each in (stmt.version, version))
+    changed = {name: there[name].default for name in here if there[name].default != here[name].default}
+    return replace(stmt, arguments=tuple((stmt.args | changed).values()), version=version)

@@ -22,7 +22,7 @@ from harness.card.memory import Buffer, View
 from harness.card.undefined import Origins
 from harness.card.values import Data, Partial, corner, track
 from harness.core.finding import Fault
-from harness.debug.run_trace import Ref, RunTrace, TraceStep
+from harness.debug.steps import Ref, RunTrace, TraceStep
 from harness.ir.flow import flow_of
 from harness.ir.nodes import Apply, Loc
 from harness.ir.op import Unit

@@ -54,8 +54,7 @@ class LaunchExplainer:
 
     def trace(self, name: str, index: Index) -> list[Finding]:
         """For one wrong element of an output: the suspects, where a NaN or an overflow was born, and the history."""
-        from harness.debug.causes import causes
-        from harness.debug.changed_meanings import changed_meanings
+        from harness.debug.causes import causes, changed_meanings
         from harness.debug.history import history
 
         label, store = f"{name}{list(index)}", self._last_store(name, index)

@@ -15,7 +15,7 @@ from harness.core.source import line_of
 from harness.debug import display
 from harness.debug.backward_slice import BackwardSlice, Element, Index, Visit, most_telling
 from harness.debug.dependence import Initial, OperandPart, is_tile
-from harness.debug.run_trace import TraceStep
+from harness.debug.steps import TraceStep
 from harness.ir.nodes import Apply, Loc
 from harness.ir.op import Unit
 

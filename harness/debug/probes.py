@@ -6,7 +6,6 @@ import ast
 import builtins
 import json
 import re
-import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -20,7 +19,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from harness.card.memory import Access, View
-from harness.core.files import replacing
+from harness.core.files import replacing, stem_for
 from harness.core.names import did_you_mean
 from harness.core.ranges import show_ranges
 from harness.core.source import known_lines
@@ -335,8 +334,7 @@ def save_probed(folder: Path, name: str, kept: list[Probed]) -> Path:
             tensors[f"{key}/undefined"] = probed.undefined.contiguous()
         facts = ("file", "line", "task", "block", "loops", "rank", "shape", "dtype")
         metadata[key] = json.dumps({fact: getattr(probed, fact) for fact in facts})
-    stem = re.sub(r"[^\w.-]+", "_", name).strip("_.")[-120:]
-    path = folder / f"{stem}-{zlib.crc32(name.encode()):08x}.safetensors"
+    path = folder / f"{stem_for(name)}.safetensors"
     with replacing(path) as partial:
         save_file(tensors, partial, metadata)
     return path

@@ -19,9 +19,8 @@ import numpy as np
 from harness.card.values import Data
 from harness.debug.backward_slice import BackwardSlice
 from harness.debug.dependence import Initial
-from harness.debug.kernel_values import Value
+from harness.debug.kernel_values import Arrangement, Value
 from harness.debug.lineup import Lineup, Match, is_made_of
-from harness.debug.rearranging import Arrangement
 from harness.ir.flow import flow_of
 from harness.ir.nodes import Apply, For, Function, If, Launch, Loc, Stmt, Var
 from harness.ir.op import Unit

@@ -17,8 +17,7 @@ import numpy as np
 from harness.card.graph import Agent
 from harness.card.memory import Buffer, View
 from harness.core.finding import CaseError
-from harness.debug.run_trace import RunTrace, TraceStep
-from harness.debug.steps import Block, StepEvent, Stepper
+from harness.debug.steps import Block, RunTrace, StepEvent, Stepper, TraceStep
 from harness.ir.nodes import Apply, Program
 from harness.sim.listeners import Listener, RunView
 from harness.sim.run import Finished

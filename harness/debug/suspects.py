@@ -20,7 +20,7 @@ from harness.debug.history import missed_inputs
 from harness.debug.kernel_values import Value, look_up, wide_values
 from harness.debug.lineup import Counterpart, Lineup, Match
 from harness.debug.ranking import InputsUsed, Ranking, Suspect
-from harness.debug.run_trace import Ref
+from harness.debug.steps import Ref
 from harness.sim.listeners import Listener
 
 MAX_SUSPECTS = 3

@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from harness.core.finding import CaseError, Finding
+
 Family = Literal["ascend", "cuda", "cpu"]
 
 MAX_DEVICE_ID = 1023
@@ -26,8 +28,14 @@ _CURES = {
 _ASCEND_ARCHS = {"Ascend910B[0-9]": "a2a3", "Ascend910_93": "a2a3", "Ascend910_95": "a5", "Ascend950": "a5"}
 
 
-class DeviceError(Exception):
+class DeviceError(CaseError):
     """A device that was asked for is absent, or its driver does not answer."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__([Finding("device.unavailable", "error", problem)])
+
+    def __str__(self) -> str:
+        return self.findings[0].problem
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from harness.core.config import RunConfig
 
 T = TypeVar("T")
+Check = Callable[[Device], None]  # Raises unless the device is sound.
 
 PROBE_TIMEOUT = 120.0
 PROBE_PAUSES = (0.0, 1.0, 4.0)  # Before each try. A card needs some seconds to recover from a killed process.
@@ -50,22 +51,12 @@ class Lease:
     device: Device
     _pool: Pool
     _lock: int | None
-    _check: Callable[[Device], None] | None
+    _check: Check | None
 
     def run(self, job: Callable[[Device], T] | Message, *, timeout: float | None, worker_key: object = None) -> T:
         """Call `job(device)` in the worker. Jobs with different keys never share a process. Raises CaseError."""
-        worker = self._pool.worker
-        worker.bind(None if self.device.family == "cpu" else self.device, worker_key)
-        held = [] if self._lock is None else [self._lock]
-        with contextlib.nullcontext(job) if isinstance(job, Message) else pack(job) as message:
-            try:
-                result: T = worker.run(message, self.device, timeout, self._check, held)
-            except CaseError as error:
-                error.device = str(self.device)
-                if any(finding.kind in ("crash", "timeout", "device") for finding in error.findings):
-                    self._pool.probed.discard(self.device)
-                raise
-        return result
+        self._pool.worker.bind(None if self.device.family == "cpu" else self.device, worker_key)
+        return self._pool.run(job, [self], timeout)
 
     def replace_worker(self) -> None:
         """For a job that ended well but may have damaged its process."""
@@ -89,15 +80,7 @@ class JointLease:
         if worker.device is not None:
             worker.stop(gently=True)
         worker.bind(None, worker_key)
-        held = [each._lock for each in self.leases if each._lock is not None]
-        with pack(job) as message:
-            try:
-                result: T = worker.run(message, self.devices[0], timeout, None, held)
-            except CaseError as error:
-                error.device = ", ".join(map(str, self.devices))
-                self._pool.probed.difference_update(self.devices)
-                raise
-        return result
+        return self._pool.run(job, self.leases, timeout)
 
 
 class Pool:
@@ -117,42 +100,65 @@ class Pool:
             if outer is not None and outer.device in devices:  # Waiting for our own lock would never end.
                 yield outer
                 return
-            self.worker.start()
-            while True:
-                with self._first_free(self._usable(devices)) as (device, lock):
-                    held = Lease(device, self, lock, torch_device.probe if through_torch else None)
-                    if self._passes_probe(held):
-                        self._held = held
-                        try:
-                            yield held
-                        finally:
-                            self._held = outer
-                        return
+            with self._taking(devices, 1, torch_device.probe if through_torch else None) as (held,):
+                self._held = held
+                try:
+                    yield held
+                finally:
+                    self._held = outer
 
     @contextlib.contextmanager
     def lease_together(self, devices: Sequence[Device], count: int) -> Iterator[JointLease]:
-        """Takes `count` devices or none, so that two runs never wait for each other with half of them each."""
-        with self._turn:
-            self.worker.start()
-            while True:
-                usable = sorted(self._usable(devices, count), key=lambda device: device.index)
-                with contextlib.ExitStack() as taken:
-                    leases = list(islice(self._free_now(usable, taken), count))
-                    if len(leases) == count and all(map(self._passes_probe, leases)):
-                        yield JointLease(leases, self)
-                        return
-                PRESENT_TEST.get().while_waiting()
-                time.sleep(_POLL * (1 + os.getpid() % 7 / 7))  # Runs that collide do not try again in step.
+        with self._turn, self._taking(devices, count, None) as leases:
+            yield JointLease(leases, self)
 
-    def _free_now(self, devices: Sequence[Device], taken: contextlib.ExitStack) -> Iterator[Lease]:
+    @contextlib.contextmanager
+    def _taking(self, devices: Sequence[Device], count: int, check: Check | None) -> Iterator[list[Lease]]:
+        """Takes `count` devices or none, so that two runs never wait for each other with half of them each."""
+        self.worker.start()
+        began = time.monotonic()
+        while True:
+            wanted = self._in_order(self._usable(devices, count), count, time.monotonic() - began)
+            with contextlib.ExitStack() as taken:
+                leases = list(islice(self._free_now(wanted, check, taken), count))
+                if len(leases) == count and all(map(self._passes_probe, leases)):
+                    yield leases
+                    return
+            PRESENT_TEST.get().while_waiting()
+            time.sleep(_POLL * (1 + os.getpid() % 7 / 7))  # Runs that collide do not try again in step.
+
+    def _in_order(self, devices: list[Device], count: int, waited: float) -> list[Device]:
+        """Those to try now, the preferred first."""
+        if count > 1:
+            return sorted(devices, key=lambda device: device.index)
+        home = [device for device in devices if device == self.worker.device]
+        if home and waited < _WAIT_FOR_HOME:
+            return home
+        # Only a hint, which spreads xdist's workers at the start. The locks decide.
+        first = int(re.sub(r"\D", "", os.environ.get("PYTEST_XDIST_WORKER", "")) or 0) % len(devices)
+        return [*home, *devices[first:], *devices[:first]]
+
+    def _free_now(self, devices: Sequence[Device], check: Check | None, taken: contextlib.ExitStack) -> Iterator[Lease]:
         for device in devices:
             if self._held and self._held.device == device:
                 yield self._held
             elif device.lock_name is None:
-                yield Lease(device, self, None, None)
-            elif (lock := _try_lock(device.lock_name)) is not None:
+                yield Lease(device, self, None, check)
+            elif (lock := locks.try_lock(device.lock_name)) is not None:
                 taken.callback(locks.unlock, lock)
-                yield Lease(device, self, lock, None)
+                yield Lease(device, self, lock, check)
+
+    def run(self, job: Callable[[Device], T] | Message, leases: Sequence[Lease], timeout: float | None) -> T:
+        devices, held = [each.device for each in leases], [each._lock for each in leases if each._lock is not None]
+        with contextlib.nullcontext(job) if isinstance(job, Message) else pack(job) as message:
+            try:
+                result: T = self.worker.run(message, devices[0], timeout, leases[0]._check, held)
+            except CaseError as error:
+                error.device = ", ".join(map(str, devices))
+                if len(devices) > 1 or any(each.kind in ("crash", "timeout", "device") for each in error.findings):
+                    self.probed.difference_update(devices)
+                raise
+        return result
 
     def end_run(self) -> None:
         """Let go of the devices. Another run in this process starts with a clean worker, and probes afresh."""
@@ -160,7 +166,7 @@ class Pool:
         self.probed.clear()
         self.set_aside.clear()
 
-    def _usable(self, devices: Sequence[Device], needed: int = 1) -> list[Device]:
+    def _usable(self, devices: Sequence[Device], needed: int) -> list[Device]:
         usable = [device for device in devices if device not in self.set_aside]
         failed = [device for device in devices if device in self.set_aside]
         if len(usable) < needed:
@@ -168,28 +174,8 @@ class Pool:
         if len(usable) < needed:
             too_few = f"the case needs {needed} devices, and only {len(usable)} pass their probe"
             reasons = [f"{device}: {self.set_aside[device][1]}" for device in failed]
-            raise _no_device("\n".join([too_few if usable else "every device has failed its probe", *reasons]))
-        # Only a hint, which spreads xdist's workers at the start. The locks decide.
-        first = int(re.sub(r"\D", "", os.environ.get("PYTEST_XDIST_WORKER", "")) or 0) % len(usable)
-        return usable[first:] + usable[:first]
-
-    @contextlib.contextmanager
-    def _first_free(self, devices: Sequence[Device]) -> Iterator[tuple[Device, int | None]]:
-        home = [device for device in devices if device == self.worker.device]
-        began = time.monotonic()
-        while True:
-            for device in home if home and time.monotonic() - began < _WAIT_FOR_HOME else [*home, *devices]:
-                if device.lock_name is None:
-                    yield device, None
-                    return
-                if (lock := _try_lock(device.lock_name)) is not None:
-                    try:
-                        yield device, lock
-                    finally:
-                        locks.unlock(lock)
-                    return
-            PRESENT_TEST.get().while_waiting()
-            time.sleep(_POLL)
+            raise DeviceError("\n".join([too_few if usable else "every device has failed its probe", *reasons]))
+        return usable
 
     def _passes_probe(self, held: Lease) -> bool:
         """A device is probed before this process first uses it, and again after each fault on it."""
@@ -203,7 +189,7 @@ class Pool:
                     held.run(held._check, timeout=PROBE_TIMEOUT)
                 else:
                     ask_driver("probe-ascend", str(device.index))
-            except (CaseError, DeviceError) as error:
+            except CaseError as error:
                 reason = str(error)
             else:
                 self.probed.add(device)
@@ -211,17 +197,6 @@ class Pool:
                 return True
         self.set_aside[device] = time.monotonic(), reason
         return False
-
-
-def _no_device(message: str) -> CaseError:
-    return CaseError([Finding("device.unavailable", "error", message)])
-
-
-def _try_lock(name: str) -> int | None:
-    try:
-        return locks.try_lock(name)
-    except DeviceError as error:
-        raise _no_device(str(error)) from None
 
 
 POOL = Pool()
@@ -238,10 +213,7 @@ def lease(config: RunConfig, *, host: bool = False) -> contextlib.AbstractContex
     if host:
         return POOL.lease([HOST], through_torch=False)
     ids = config.device_ids or ((config.device_id,) if config.device_id else None)
-    try:
-        devices = find_devices(config.platform, ids)
-    except DeviceError as error:
-        raise _no_device(str(error)) from None
+    devices = find_devices(config.platform, ids)
     fitting = [device for device in devices if fits(device.arch, PRESENT_TEST.get().archs)]
     # A marker that no device fits has skipped the test already, unless this case names another platform.
     return POOL.lease(fitting or devices, through_torch=config.platform in ("cuda", "npu"))
@@ -249,17 +221,14 @@ def lease(config: RunConfig, *, host: bool = False) -> contextlib.AbstractContex
 
 def cards_for_ranks(config: RunConfig, ranks: int) -> list[Device]:
     """The cards that a case of several ranks may take. With too few the test is skipped. Raises CaseError."""
-    try:
-        devices = find_devices(config.platform, config.device_ids)
-    except DeviceError as error:
-        raise _no_device(str(error)) from None
+    devices = find_devices(config.platform, config.device_ids)
     if devices == [HOST]:  # PyPTO's own simulator makes up as many cards as it is asked for.
         return [replace(HOST, index=index) for index in range(ranks)]
     if len(devices) < ranks:
         source = "--device names" if config.device_ids else "this host has"
         reason = f"the case needs {ranks} cards, and {source} {len(devices)}"
         PRESENT_TEST.get().skip(reason)
-        raise _no_device(reason)
+        raise DeviceError(reason)
     return devices
 
 

@@ -3,7 +3,7 @@
 1. Is the device present, and of the right architecture?
 2. Is the op defined?
 3. Has it a kernel for this kind of device?
-4. Was that kernel built for this chip? Only a launch shows it, so the test's own launch answers: see `Scope`.
+4. Was that kernel built for this chip? Only a launch shows it, so the test's own launch answers.
 """
 
 import re
@@ -13,6 +13,7 @@ from harness.core.names import did_you_mean
 from harness.core.platforms import SIM_PLATFORM_IDS, arch_of
 from harness.core.torch_private import has_kernel
 from harness.devices.discovery import DeviceError, discover, find_devices
+from harness.devices.wire import resolve_op
 
 _PLAIN_ARCHS = ("a2a3", "a5", "cpu")
 _GPU_ARCHS = [f"sm{number}" for number in (50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 88, 89, 90)] + [
@@ -76,8 +77,6 @@ def op_skip_reason(name: str, platform: str, ids: Sequence[int] | None = None) -
 
     Beside a PyPTO platform torch runs on the host, so there the op needs a CPU kernel.
     """
-    from harness.devices.pickling import resolve_op
-
     check_op_name(name)
     if platform in _DISPATCH_KEYS:
         try:

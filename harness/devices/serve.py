@@ -18,15 +18,13 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from harness.core.finding import CaseError
 from harness.devices import wire
 from harness.devices.discovery import Device
 from harness.devices.faults import Raised, StackFrame
-
-if TYPE_CHECKING:
-    from harness.devices.pickling import OpSources, Places
+from harness.devices.wire import OpSources, PlaceFinder, Places
 
 Clock = Literal["keep", "restart", "off"]  # What a phase does to the case's time limit.
 
@@ -68,8 +66,6 @@ def phase(name: str, *, clock: Clock = "keep") -> None:
 
 
 def serve(channel: int, stdout: int, stderr: int, dump: int) -> None:
-    from harness.devices.pickling import PlaceFinder
-
     global _channel
     _channel = socket.socket(fileno=channel)
     os.dup2(stdout, 1)
@@ -155,7 +151,7 @@ def fork_workers(descriptor: int) -> None:
     """Answer each set of descriptors from pytest with a new worker's pid, and later with its exit status."""
     control, owner = socket.socket(fileno=descriptor), os.getppid()
     control.set_inheritable(False)
-    for module in ("torch", "numpy", "harness.devices.pickling"):
+    for module in ("torch", "numpy"):
         importlib.import_module(module)
     woken, wake = socket.socketpair()
     wake.setblocking(False)

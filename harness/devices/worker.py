@@ -246,11 +246,9 @@ class DeviceWorker:
 
 
 def _request(device: Device, check: Callable[[Device], None] | None) -> Request:
-    from harness.devices import pickling
-
-    sources, torch = pickling.OpSources.here(), sys.modules.get("torch")
+    sources, torch = wire.OpSources.here(), sys.modules.get("torch")
     threads = torch.get_num_threads() if torch else None
-    places = pickling.locate(sources.modules)
+    places = wire.locate(sources.modules)
     standin = any(type(finder).__module__.startswith("harness.standin") for finder in sys.meta_path)
     path = list(map(str, sys.path))
     return Request(device, check, path, os.getcwd(), dict(os.environ), threads, standin, sources, places)

@@ -9,10 +9,10 @@ from __future__ import annotations
 import hashlib
 import os
 import sys
-from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
+from harness.core.files import sizes_and_times
 from harness.core.source import is_users
 
 CACHE_FOLDER = ".pto-cache"
@@ -54,28 +54,9 @@ def file_digest(file: str) -> str:
         return "unreadable"
 
 
-def sizes_and_times(files: Iterable[str | Path]) -> Iterator[tuple[str, int, int]]:
-    """The size and the time of change of each file that exists."""
-    for file in files:
-        try:
-            status = os.stat(file)
-        except OSError:
-            continue
-        yield str(file), status.st_size, status.st_mtime_ns
-
-
 @cache
 def installation() -> str:
     """Changes with Python, with any installed package, and with pto-harness itself."""
     folders = dict.fromkeys(Path(folder) for folder in sys.path if folder.endswith("-packages"))
     records = (record for folder in folders for record in folder.glob("*-info"))
     return digest(sys.version, sorted(sizes_and_times([*records, *Path(__file__).parent.parent.rglob("*.py")])))
-
-
-def cache_folder(root: Path) -> Path:
-    """Made on first use, and ignored by git. Raises OSError."""
-    folder = root / CACHE_FOLDER
-    if not folder.is_dir():
-        folder.mkdir(exist_ok=True)
-        (folder / ".gitignore").write_text("*\n")
-    return folder

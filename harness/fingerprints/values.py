@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 
+from harness.core.dtypes import raw_bytes
 from harness.core.source import is_ours
 from harness.fingerprints import digest, is_project_file, named_variables
 
@@ -110,7 +111,7 @@ class ValueWalk(pickle.Pickler):
 
 
 def tensor_digest(tensor: torch.Tensor) -> str:
-    flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+    flat = raw_bytes(tensor.cpu())
     return digest(tensor.dtype, tensor.shape, tensor.stride(), hashlib.sha256(flat.numpy().data).digest())
 
 

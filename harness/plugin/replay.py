@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from harness.core.dtypes import raw_bytes
 from harness.core.finding import CaseError, Finding, printable
 from harness.core.rings import RING_VARIABLES
 from harness.core.versions import version_of
@@ -212,7 +213,5 @@ class BundleReplay:
 
 
 def _sameness(saved: dict[str, torch.Tensor], now: dict[str, torch.Tensor]) -> str:
-    from harness.debug.bundle import raw_bytes
-
     changed = [name for name in saved if name not in now or not raw_bytes(saved[name]).equal(raw_bytes(now[name]))]
     return f"differ from the saved ones in {', '.join(changed)}" if changed else "are the saved ones, bit for bit"

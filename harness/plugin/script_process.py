@@ -51,7 +51,7 @@ def run_as_test(item: pytest.Item, line: int, arguments: Sequence[str], scratch:
             try:
                 card = stack.enter_context(lease(config)).device
             except CaseError as no_card:
-                pytest.fail(str(no_card), pytrace=False)
+                pytest.fail(render(no_card.findings), pytrace=False)
             device, where = card.index, str(card)
         script = script_of(item, arguments, config, device)
         ran = _server(item.config).run(script, scratch, environment(item.config), config.case_timeout)

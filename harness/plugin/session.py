@@ -14,17 +14,16 @@ from typing import TypeVar
 import pytest
 
 from harness.core.config import RunConfig, using_config
+from harness.core.finding import CaseError
 from harness.core.host import usable_cores
 from harness.core.names import choose
 from harness.core.platforms import ALL_PLATFORM_IDS, RUNTIMES, is_card
 from harness.core.source import lines_of
 from harness.plugin.options import GIVEN, option, options
 from harness.plugin.private import fixture_function
-from harness.session.options import OPTIONS
+from harness.session.options import OF_TOOLCHAIN
 
 T = TypeVar("T")
-
-_TOOLCHAIN_OUTPUTS = [name for name in OPTIONS if OPTIONS[name].help.startswith("pypto engine")]
 
 
 @dataclass
@@ -73,7 +72,7 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(str(error)) from None
     config.stash[_SETTINGS] = chosen
     for_the_run(config, using_config(chosen.config, all_threads=True))
-    idle = [f"--{name}" for name in _TOOLCHAIN_OUTPUTS if option(config, name) != OPTIONS[name].default]
+    idle = [f"--{name}" for name, each in OF_TOOLCHAIN.items() if option(config, name) != each.default]
     if idle and "pypto" not in chosen.engines.values() and not is_worker(config):
         message = f"unsupported without the pypto engine, and so without effect: {', '.join(idle)}"
         config.issue_config_time_warning(pytest.PytestConfigWarning(message), stacklevel=2)
@@ -107,11 +106,9 @@ def _executes_here(config: pytest.Config) -> bool:
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionstart(session: pytest.Session) -> None:
     if settings(session.config).active:
-        from harness.devices import DeviceError
-
         try:
             describe_platforms(session.config)
-        except DeviceError as error:
+        except CaseError as error:
             refuse(session.config, str(error))
 
 

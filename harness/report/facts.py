@@ -164,3 +164,27 @@ def _describe(finding: Record) -> str:
 
 def first_line(text: str) -> str:
     return text.strip().partition("\n")[0]
+
+
+@dataclass
+class Accepted:
+    """Accepted findings in reports: those that occurred, and those that no longer do."""
+
+    tests: dict[str, int] = field(default_factory=dict)  # For each acceptance, in how many its finding occurred.
+
+    @property
+    def occurring(self) -> list[str]:
+        return sorted(what + f" (in {n} tests)" * (n > 1) for what, n in self.tests.items() if n)
+
+    @property
+    def stale(self) -> list[str]:
+        return sorted(what for what, n in self.tests.items() if not n)
+
+    def counts(self) -> str:
+        occurring, stale = len(self.occurring), len(self.stale)
+        text = f"{occurring} accepted finding{'s' * (occurring != 1)}"
+        return text + (f", and {stale} that no longer occur{'s' * (stale == 1)}" if stale else "")
+
+    def lines(self) -> Iterator[str]:
+        yield from (f"accepted: {what}" for what in self.occurring)
+        yield from (f"no longer occurs: {what}" for what in self.stale)

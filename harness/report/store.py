@@ -18,7 +18,7 @@ T = TypeVar("T")
 VERSION = 1
 
 
-class StoreError(Exception):
+class StoreError(ValueError):
     """A stored file cannot be used. It has been left as it was."""
 
 
@@ -43,18 +43,18 @@ def load(path: Path, what: str, build: Callable[[dict[str, Any]], T]) -> T | Non
         data = json.loads(path.read_bytes())
         if data["format"] != f"pto-harness {what}":
             raise ValueError(f"its format is {data['format']!r}")
-        if data["version"] != VERSION:
-            raise StoreError(
-                f"{path} has format version {data['version']!r}, and this pto-harness reads version {VERSION}. "
-                "Upgrade pto-harness, or move the file away to start afresh."
-            )
-        return build(data)
+        if data["version"] == VERSION:
+            return build(data)
     except FileNotFoundError:
         return None
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise StoreError(
             f"{path} cannot be read as a pto-harness {what} ({error!r}). Restore it, or move it away to start afresh."
         ) from None
+    raise StoreError(
+        f"{path} has format version {data['version']!r}, and this pto-harness reads version {VERSION}. "
+        "Upgrade pto-harness, or move the file away to start afresh."
+    )
 
 
 # Each report, and what its start holds if a nightly wrote it.

@@ -12,9 +12,8 @@ from typing import Any
 
 from harness.core.files import replace_text
 from harness.core.finding import printable
-from harness.report.accepted import Accepted
 from harness.report.baseline import describe_change
-from harness.report.facts import nodeid_of
+from harness.report.facts import Accepted, nodeid_of
 from harness.report.history import Changes, ItemOutcome, RunInfo
 
 # GitHub drops a job summary of more than 1 MiB.

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.core.files import locked, replace_text
-from harness.fingerprints import CACHE_FOLDER, cache_folder, file_digest, loaded_files
+from harness.core.files import ignored_folder, locked, replace_text
+from harness.fingerprints import CACHE_FOLDER, file_digest, loaded_files
 from harness.fingerprints.reads import FileReads
 from harness.report.facts import Facts
 from harness.session.observer import Conclusion, Observer
@@ -80,7 +80,7 @@ class ChangedTests(Observer):
         if not self._news:
             return Conclusion()
         try:
-            folder = cache_folder(self.options.root)
+            folder = ignored_folder(self.options.root / CACHE_FOLDER)
             with locked(folder / f"{_FILE}.lock"):  # Another run may have added to it since this one began.
                 passes = {key: each for key, each in read_passes(self.options.root).items() if key not in self._news}
                 kept = [*passes.items(), *((key, each) for key, each in self._news.items() if each)][-MAX_PASSES:]

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from harness.costs.counts import ESTIMATE, Cost
+from harness.costs.counts import ESTIMATE, Cost, describe
 from harness.costs.meter import Meter
-from harness.costs.text import describe
 from harness.costs.trace import write_trace
 from harness.report.baseline import CostBaseline, Counted
 from harness.report.facts import Facts
@@ -45,10 +44,7 @@ class Costs(Observer):
         return cost and cost.plain()
 
     def prepare(self) -> None:
-        try:
-            self.baseline = CostBaseline.load(self.baseline_file) if self.baseline_file else None
-        except StoreError as error:
-            raise ValueError(str(error)) from None
+        self.baseline = CostBaseline.load(self.baseline_file) if self.baseline_file else None
         if self.trace_folder:
             self.trace_folder.mkdir(parents=True, exist_ok=True)
 

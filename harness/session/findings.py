@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from harness.core import accepted
+from harness.core.accepted import Acceptance
 from harness.core.finding import Finding, errors_first
-from harness.report.accepted import Accepted, placeless, rows
-from harness.report.facts import Facts, Outcome
+from harness.report.facts import Accepted, Facts, Outcome
 from harness.session.observer import Conclusion, Observer
 from harness.session.options import Options
 from harness.standin.boundary import telling
@@ -26,8 +26,8 @@ class AcceptedFindings(Observer):
         super().__init__(options)
         self.path = options.path("accepted") or accepted.find_listing(options.root)
         self.listed = accepted.read_listing(self.path) if self.path else []
-        self.total = Accepted()
-        self.total.add(rows(placeless(self.listed), options.root))
+        # No test has to run to show that the finding of an entry whose file or line is gone no longer occurs.
+        self.total = Accepted({_describe(each, options.root): 0 for each in self.listed if not each.lines})
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -35,16 +35,28 @@ class AcceptedFindings(Observer):
             yield
 
     def take(self, test: str) -> Any:
-        taken = rows(self.tally, self.options.root)
+        taken = [(_describe(each, self.options.root), occurred) for each, occurred in self.tally.items()]
         self.tally.clear()
         return taken
 
     def merge(self, test: Facts, parts: Sequence[Any]) -> None:
-        seen = sorted((row for part in parts for row in part), key=lambda row: row["occurred"])
-        self.total.add({row["what"]: row for row in seen}.values())  # Once for the test, whatever its processes.
+        rows = sorted(tuple(row) for part in parts for row in part)
+        for what, occurred in dict(rows).items():  # Once for the test, if in any of its processes.
+            self.total.tests[what] = self.total.tests.get(what, 0) + occurred
 
     def finish(self, *, interrupted: bool, verbose: bool) -> Conclusion:
         return Conclusion(f"pto-harness: {self.total.counts()}", list(self.total.lines()))
+
+
+def _describe(each: Acceptance, root: Path) -> str:
+    """Its file is named from `root`, so that workers on other hosts name it alike."""
+    file = Path(each.file)
+    place = str(file.relative_to(root.resolve()) if file.is_relative_to(root.resolve()) else file)
+    if each.lines:
+        place += f":{min(each.lines)}"
+    else:
+        place += ", which has no such line" if file.is_file() else ", which does not exist"
+    return f"[{each.kind}] {place}{f' ({each.entry})' if each.entry else ''}: {' '.join(each.reason.split())}"
 
 
 class FindingsObserver(Observer):

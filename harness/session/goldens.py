@@ -18,8 +18,8 @@ from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from harness.core.files import replacing
-from harness.fingerprints import CACHE_FOLDER, cache_folder, digest, file_digest, installation, sizes_and_times
+from harness.core.files import ignored_folder, replacing, trim
+from harness.fingerprints import CACHE_FOLDER, digest, file_digest, installation
 from harness.fingerprints.reads import FileReads
 from harness.report.facts import Facts
 from harness.session.observer import Conclusion, Observer
@@ -110,7 +110,7 @@ class GoldenCache(Observer):
         try:
             used["was_judged"] = run.verdict is not None
             if not self.options["golden-cache-dir"]:
-                cache_folder(self.options.root)
+                ignored_folder(self.options.root / CACHE_FOLDER)
             _save(path, (reference, used), _substitutes(run, reference.golden.function), cap)
             self._fates[_COMPUTED] += is_new
         except Exception as error:
@@ -226,8 +226,6 @@ def _load(path: Path, substitutes: Mapping[str, object]) -> Any:
 
 
 def _trim(folder: Path, room: int) -> None:
-    """Delete the entries that were used longest ago, until the rest take no more than `room` bytes."""
-    for file, size, _ in sorted(sizes_and_times(folder.glob("?" * 32 + _SUFFIX)), key=lambda each: -each[2]):
-        if (room := room - size) < 0:
-            with suppress(OSError):
-                os.unlink(file)
+    """An entry's time of change is that of its last use."""
+    with suppress(OSError):
+        trim(folder.glob("?" * 32 + _SUFFIX), room)

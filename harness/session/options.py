@@ -143,6 +143,8 @@ OPTIONS = {
     "execute-workers": _value("N", 0, "without effect: -n says how many cases run at once", type=int),
     "strict-case-discovery": _flag("without effect: a case need not be known before its test runs"),
     "memory-planner": _value("NAME", "default", "default, pypto, dsa-rp or ptoas"),
+}
+OF_TOOLCHAIN = {  # Only the real toolchain obeys these.
     "analyze-auto-scopes-for-deps": _flag(
         "pypto engine: derive dependencies while compiling", field="analyze_auto_scopes_for_deps"
     ),
@@ -160,6 +162,7 @@ OPTIONS = {
     "enable-dep-gen": _flag("pypto engine: write the task graph", field="enable_dep_gen"),
     "enable-scope-stats": _flag("pypto engine: record how full the rings get", field="enable_scope_stats"),
 }
+OPTIONS |= OF_TOOLCHAIN
 _PLANNERS = {"default": None} | {planner.name.lower().replace("_", "-"): planner for planner in MemoryPlanner}
 
 

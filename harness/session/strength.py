@@ -15,8 +15,8 @@ from harness.session.observer import Conclusion, Observer
 from harness.session.options import Options
 from harness.sim.listeners import listening
 from harness.strength.coverage import Coverage, PointCounter, rows
+from harness.strength.mutants import try_mutants
 from harness.strength.score import Score
-from harness.strength.trial import try_mutants
 
 
 class Strength(Observer):

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from harness.core.config import (
-    BackendType,
     DfxOptions,
     Inherited,
     MemoryPlanner,
@@ -22,7 +21,7 @@ from harness.core.config import (
     using_config,
 )
 from harness.core.dtypes import DataType
-from harness.core.platforms import ExecutionMode, retargeted
+from harness.core.platforms import BackendType, ExecutionMode, retargeted
 from harness.core.rings import RING_RULES
 from harness.core.source import caller_place
 from harness.core.versions import version_of

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from harness.ir.nodes import Point
 from harness.strength.coverage import Coverage, Rename, Row, Share
 
-OUR_FAULT = "pto-harness itself failed; please report this"
 Findings = tuple[list[Row], list[Row]]  # Mutants with their fates, and the statements that mutants were sought in.
 
 
@@ -31,9 +30,10 @@ class Fate(IntEnum):
 
     UNTRIED = 0
     INVALID = 1
-    UNREACHED = 2
-    SURVIVED = 3
-    KILLED = 4
+    CRASHED = 2  # pto-harness itself failed on it.
+    UNREACHED = 3
+    SURVIVED = 4
+    KILLED = 5
 
 
 class Score:
@@ -71,11 +71,10 @@ class Score:
             yield f"  {show(mutant.file)}:{mutant.line}: {mutant.code}: {change}"
 
     def summary(self, coverage: Coverage, show: Rename, *, verbose: bool) -> Iterator[str]:
-        killed, invalid, share = self._with(Fate.KILLED), self._with(Fate.INVALID), self.share()
+        killed, invalid, share = self._with(Fate.KILLED), self._with(Fate.INVALID, Fate.CRASHED), self.share()
         if verbose:
             yield from self._list("Mutants killed:", killed, show)
-        shown = [mutant for mutant in invalid if verbose or self._fates[mutant][1].startswith(OUR_FAULT)]
-        yield from self._list("Mutants that did not compile:", shown, show)
+        yield from self._list("Mutants that did not compile:", invalid if verbose else self._with(Fate.CRASHED), show)
         yield from self._list("Mutants that survived:", self._with(Fate.SURVIVED, Fate.UNREACHED), show)
         if unsearched := coverage.lines.keys() - self._searched:
             yield "Lines without mutants, as no case that passed compiled them:"

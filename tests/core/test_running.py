@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from harness import DataType, Finding, PTOTestCase, RunConfig, ScalarSpec, TensorSpec, TestRunner, engines
-from harness.core.config import BackendType, using_config
+from harness.core.config import using_config
+from harness.core.platforms import BackendType
 
 pytestmark = pytest.mark.usefixtures("plain_engines")
 

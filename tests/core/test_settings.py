@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 
 from harness import RunConfig
-from harness.core.config import BackendType, overlay, resolve_config, session_config, using_config
+from harness.core.config import overlay, resolve_config, session_config, using_config
+from harness.core.platforms import BackendType
 from harness.core.rings import RING_VARIABLES, resolve_rings
 
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from harness import RunConfig, cli, standin
 from harness.costs import timing
+from harness.costs.counts import ERROR
 from harness.costs.meter import BANDWIDTH, RUNTIME, Meter
-from harness.costs.text import ERROR
 from harness.costs.workload import KernelLoop, Launched, Node, Step, Tally, Workload
 from harness.ir.arch import ARCHITECTURES
 from harness.sim.listeners import listening

@@ -10,7 +10,6 @@ from rankkit import ARGUMENTS, X, copy, on, on_card
 
 import harness
 from harness import PTOTestCase, TensorSpec, TestRunner
-from harness.debug import run_trace
 
 SWAP = f"""
     pld.tile.remote_store(pl.sqrt(pl.abs(pl.load(x, [0, 0], [4, 16]))), data, ahead, [0, 0])  # send
@@ -39,7 +38,7 @@ class Ranks(PTOTestCase):
 
 @pytest.mark.parametrize("steps", [10_000, 20])
 def test_an_element_is_followed_to_the_rank_that_sent_it(monkeypatch, steps):
-    monkeypatch.setattr(run_trace, "MAX_STEPS", steps)
+    monkeypatch.setattr("harness.debug.steps.MAX_STEPS", steps)
     text = history(TestRunner().run(Ranks(SWAP)))
     assert text.startswith("out[1, 2, 3] was last written here") and "on rank 1.\n" in text
     assert "It came from x[0, 2, 3]." in text and "(on rank 0)" in text

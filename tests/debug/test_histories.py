@@ -15,7 +15,7 @@ from debugkit import (
     values_at,
 )
 
-from harness.debug import rerun, run_trace
+from harness.debug import rerun
 
 
 def flash(right="", wrong="", golden=flash_golden):
@@ -169,12 +169,12 @@ def test_only_the_last_store_of_an_element_counts_and_every_atomic_add():
 
 def test_a_run_that_overflows_the_tape_gives_the_same_history(monkeypatch):
     whole = history(run(TWO_STAGES, spiked(13, 5)))
-    monkeypatch.setattr(run_trace, "MAX_STEPS", 30)
+    monkeypatch.setattr("harness.debug.steps.MAX_STEPS", 30)
     assert "It came from x[2, 5]." in whole and history(run(TWO_STAGES, spiked(13, 5))) == whole
 
 
 def test_a_history_says_when_a_bound_cut_it_short(monkeypatch):
-    monkeypatch.setattr(run_trace, "MAX_STEPS", 20)
+    monkeypatch.setattr("harness.debug.steps.MAX_STEPS", 20)
     text = history(flash("0.125", "0.25"))
     assert "This history is cut short" in text and "did not use" not in text and values_at(text, "store")
     monkeypatch.setattr(rerun, "MAX_SECONDS", 0)

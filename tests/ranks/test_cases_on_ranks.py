@@ -9,7 +9,7 @@ from rankkit import ARGUMENTS, X, copy, on, on_card, program
 
 from harness import DataType, DistributedConfig, PTOTestCase, RunConfig, TensorSpec, cli
 from harness.ir.op import Trait
-from harness.strength import faults, mutants, trial
+from harness.strength import faults, mutants
 
 CASES = Path(__file__).parents[2] / "st" / "test_ranks.py"
 SHOW = copy("data", "out")
@@ -44,7 +44,7 @@ def test_dropping_any_wait_or_notify_of_our_programs_gives_a_finding(project, mo
         return [each for each in faults.changes(stmt, flow) if signals and each.words.endswith("is dropped")]
 
     monkeypatch.setattr(mutants, "changes", drops)
-    monkeypatch.setattr(trial, "negations", lambda program, rename: {})
+    monkeypatch.setattr(mutants, "negations", lambda program, rename: {})
     outcome = project.run(CASES, "--mutate", "--kernel-cov", "--strict-findings", "-k", "ranks2")
     assert outcome.ret == 0 and "mutants: 11 killed, 0 survived" in outcome.out, outcome.out
     assert re.search(r"kernel lines: ([1-9]\d+) of \1 run", outcome.out)

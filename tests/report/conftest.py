@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from harness.report.page import HOW_TO_GET, find_allure
+from harness.session.nightly import HOW_TO_GET, find_allure
 
 
 def _need(path, advice):

@@ -18,9 +18,9 @@ from processes import alive, eventually
 from report_kit import junit_cases, results, section
 
 from harness import cli
-from harness.report import page
-from harness.report.cancel import Cancellation
 from harness.report.store import NightlyFolder
+from harness.session import nightly as children
+from harness.session.nightly import Cancellation
 
 SOUND = "def test_sound(test_config): pass\n"
 WAITS = """
@@ -35,7 +35,7 @@ def test_waits(test_config):
 
 @pytest.fixture
 def nightly(project, monkeypatch, capsys):
-    monkeypatch.setattr(page, "find_allure", lambda: None)
+    monkeypatch.setattr(children, "find_allure", lambda: None)
     monkeypatch.setenv("TMPDIR", str(project.path))  # A killed run cannot clear up.
     monkeypatch.setenv("PYTEST_ADDOPTS", "-p no:hypothesispytest")
 
@@ -76,7 +76,7 @@ def test_a_run_that_skips_everything_fails_in_every_file(project, nightly):
 def test_without_allure_the_rest_is_written_and_no_old_page_stays(project, nightly):
     project.write(test_it=SOUND)
     Path("out").mkdir()
-    last_week = f'<head><meta http-equiv="Content-Security-Policy" content="{page.POLICY}">'
+    last_week = f'<head><meta http-equiv="Content-Security-Policy" content="{children.POLICY}">'
     Path("out/index.html").write_text(last_week)
     status, summary, said = nightly("--min-compared=0", "--seed=5", "--run-id=tonight")
     assert status == 0
@@ -94,9 +94,9 @@ def test_an_allure_that_fails_says_why(tmp_path, monkeypatch):
     broken = tmp_path / "allure"
     broken.write_text("#!/bin/sh\necho 'JAVA_HOME is not set'\nexit 1\n")
     broken.chmod(0o755)
-    monkeypatch.setattr(page, "find_allure", lambda: str(broken))
-    with pytest.raises(page.PageError, match="JAVA_HOME is not set"):
-        page.generate(tmp_path, tmp_path / "index.html", "title", {}, {}, Cancellation())
+    monkeypatch.setattr(children, "find_allure", lambda: str(broken))
+    with pytest.raises(children.PageError, match="JAVA_HOME is not set"):
+        children.make_page(tmp_path, tmp_path / "index.html", "title", {}, {}, Cancellation())
 
 
 def test_a_card_that_is_absent_fails(project, nightly, monkeypatch):
@@ -239,7 +239,7 @@ def test_history_survives_a_kill_and_a_cancelled_run_reports(project, nightly):
     def stopped_by(stop, run_id, workers):
         Path("waiting").unlink(missing_ok=True)
         # As on a host without Allure, which would only make this slow.
-        code = "import harness.cli as c, harness.report.page as p; p.find_allure = lambda: None; exit(c.main())"
+        code = "import harness.cli as c, harness.session.nightly as n; n.find_allure = lambda: None; exit(c.main())"
         command = [sys.executable, "-c", code, "nightly", "--out=out", f"-n{workers}", f"--run-id={run_id}"]
         with subprocess.Popen(command, start_new_session=True, stdout=subprocess.DEVNULL) as child:
             while not Path("waiting").exists() and child.poll() is None:

@@ -5,8 +5,7 @@ import sys
 import pytest
 
 from harness import cli
-from harness.core.acceptances import read_comments
-from harness.core.accepted import read_listing
+from harness.core.accepted import read_comments, read_listing
 from harness.report.history import Journal
 
 HEAD = """
