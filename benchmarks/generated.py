@@ -153,6 +153,7 @@ class Tiles(Writer):
     def __init__(self, rng: random.Random, place: int, tensor_level: bool) -> None:
         super().__init__(rng, place)
         self.tensor_level = tensor_level
+        self.loops = ["range(3)", "range(2)", "range(1)", "unroll(2)", "pipeline(4, stage=2)"]
 
     def load(self, tensor: str, row: str | int) -> str:
         offsets, shape = f"[{16 * self.place} + {row}, 0]", f"[8, {WIDTH}]"
@@ -206,7 +207,7 @@ class Tiles(Writer):
                     self.store(a, "z", rng.choice([0, 8]))
                 case 6:
                     index = self.name("i")
-                    loop = rng.choice(["range(3)", "range(2)", "range(1)", "unroll(2)", "pipeline(4, stage=2)"])
+                    loop = rng.choice(self.loops)
                     with self.block(f"for {index} in pl.{loop}:"):
                         self.statements(tiles, [*indices, index], rng.randint(1, 3))
                 case 7:
@@ -224,6 +225,36 @@ class Tiles(Writer):
         self.statements(tiles, [], self.rng.randint(2, 4))
         for tile, row in zip(tiles, (0, 8), strict=True):
             self.store(tile, "y", row)
+
+
+class Columns(Tiles):
+    """As `Tiles`, with a column that is reduced from them and shifts them, and with loops of more kinds."""
+
+    def __init__(self, rng: random.Random, place: int) -> None:
+        super().__init__(rng, place, tensor_level=True)
+        self.column = self.name("m")
+        count = f"pl.cast(pl.read(n, [{place}, 0]), pl.INDEX) % 4"
+        self.loops += ["pipeline(3, stage=2)", "pipeline(2, stage=2)", "pipeline(4, stage=3)", f"range({count})"]
+        self.loops.append(f"pipeline({count}, stage=2)")
+
+    def value(self, tiles: Sequence[str], indices: Sequence[str]) -> str:
+        if self.chance(0.2):
+            return f"pl.row_expand_sub({self.rng.choice(tiles)}, {self.column})"
+        return super().value(tiles, indices).replace("relu", "neg")
+
+    def statements(self, tiles: list[str], indices: Sequence[str], count: int) -> None:
+        if not self.depth:
+            self.emit(f"{self.column} = pl.row_max({tiles[0]})")
+        elif self.chance(0.5):
+            reduced = f"pl.row_max({self.rng.choice(tiles)})"
+            value = self.rng.choice([reduced, f"pl.add({self.column}, {reduced})", f"pl.mul({self.column}, 2.0)"])
+            if self.chance(0.3):
+                self.emit(f"{(name := self.name('m'))} = {value}")
+                value = name
+            self.emit(f"{self.column} = {value}")
+        super().statements(tiles, indices, count)
+        if not self.depth:
+            self.emit(f"{tiles[1]} = pl.row_expand_sub({tiles[1]}, {self.column})")
 
 
 class Whole(Writer):
@@ -274,6 +305,7 @@ FAMILIES = {  # How each is written, and how many go into one program.
     "tiles": (lambda rng, place: Tiles(rng, place, tensor_level=False), 10),
     "tensors": (lambda rng, place: Tiles(rng, place, tensor_level=True), 10),
     "whole": (Whole, 1),
+    "columns": (Columns, 10),
 }
 
 

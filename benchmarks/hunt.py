@@ -1,6 +1,7 @@
 """Runs generated kernels on our simulator and on PyPTO's, and reports each that gives another result there.
 
 python -m benchmarks.hunt [--first 0] [--scalars 100] [--orchestrator 50] [--tiles 25] [--tensors 25] [--whole 2]
+                          [--columns 0]
 
 It needs the real toolchain. The exit status is 1 if a kernel that we pass with no finding differs.
 """
@@ -80,7 +81,7 @@ def outcome(kernel: Generated, ours: Results, findings: Sequence[Finding], their
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    for family, count in zip(FAMILIES, (100, 50, 25, 25, 2), strict=True):
+    for family, count in zip(FAMILIES, (100, 50, 25, 25, 2, 0), strict=True):
         parser.add_argument(f"--{family}", type=int, default=count, help="how many kernels of this family")
     parser.add_argument("--first", type=int, default=0, help="the seed of the first kernel of each family")
     parser.add_argument("--platform", default="a2a3sim")
@@ -99,7 +100,9 @@ def main() -> int:
                 for kernel, (_, findings) in ours.items()
                 if (errors := [each for each in findings if each.severity == "error" and each.kind != "miscompile"])
             }
-            tally.update((family, f"not run there, as we report {code}") for code in refused.values())
+            for kernel, code in refused.items():
+                theirs = "fails on it too" if launch([kernel], real)[0] is None else "RUNS it"
+                tally[family, f"we report {code}, and the toolchain {theirs}"] += 1
             for kernel, (theirs, errors) in real_results([each for each in ours if each not in refused], real).items():
                 words = outcome(kernel, *ours[kernel], theirs)
                 tally[family, words] += 1

@@ -24,15 +24,6 @@ def small(dtype, heads, head_dim, block_size, contexts, **rings):
     return entry | {"config": {"runtime_env": rings}}
 
 
-def through_small_windows(*case_of, **rings):
-    """a5's runtime hands back slots 16 at a time, and on PyPTO's simulator it stalls with a window of 16."""
-    wider = small(*case_of, ring_task_window=32, **rings)
-    return [
-        small(*case_of, ring_task_window=16, **rings) | {"platforms": ["a2a3", "a2a3sim"]},
-        wider | {"name": f"{wider['name']}-window32", "platforms": ["a5", "a5sim"]},
-    ]
-
-
 def full_size(name, **rings):
     params = FULL_SIZE[name] | {"dtype": "BF16"}
     return {"name": f"paged_attention-{name}", "params": params, "manual": True, "config": {"runtime_env": rings}}
@@ -122,8 +113,8 @@ class TestAutoScopeOnRings(PagedAttention):
         *RAGGED,
         small("FP16", 48, 32, 64, [200, 63]),
         small("BF16", 64, 256, 64, [130]),  # The tiles of Case3.
-        # 41 tasks through small windows: ring 1 holds the accumulators and ring 2 the blocks.
-        *through_small_windows("BF16", 16, 64, 32, [300], ring_heap=65536),
+        # 41 tasks through windows of 16: ring 1 holds the accumulators and ring 2 the blocks.
+        small("BF16", 16, 64, 32, [300], ring_task_window=16, ring_heap=65536),
         *map(full_size, FULL_SIZE),
     ]
 
@@ -135,7 +126,7 @@ class TestManualScopeOnRings(PagedAttention):
     manual_scope = True
     CASES = [
         *RAGGED,
-        *through_small_windows("FP16", 16, 64, 32, [96, 90, 65]),
+        small("FP16", 16, 64, 32, [96, 90, 65], ring_task_window=16),
         *(full_size(name, ring_task_window=32768) for name in FULL_SIZE),
     ]
 

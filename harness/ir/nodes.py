@@ -13,7 +13,7 @@ import ast
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from typing_extensions import Self, Unpack
 
@@ -196,6 +196,8 @@ class If(Stmt):
     condition: Expr[ScalarType]
     then: Body
     otherwise: Body
+    # If the real compiler keeps only one arm: the indices of `pl.unroll` for which it does, and which arm that is.
+    decided: tuple[tuple[tuple[tuple[Var, int], ...], bool], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -237,6 +239,22 @@ class Rebinding(Stmt):
 
     name: str
     tensor: Var
+
+
+NameUse = Literal["assigned", "alias", "read", "merged", "ended"]
+
+
+@dataclass(frozen=True, eq=False)
+class Naming(Stmt):
+    """How the source names a tile. It does nothing, but the real compiler's buffers depend on names.
+
+    An "alias" is `name = other`. A tile is "read" by this name in the next op, and "merged" by the next `Copy`.
+    The names of an inlined function start with its own, and are "ended" together when it returns.
+    """
+
+    name: str
+    tile: Var
+    how: NameUse
 
 
 class OuterNames:

@@ -71,7 +71,7 @@ class _Printer:
 
     def _block(self, body: Body, indent: str) -> Iterator[str]:
         for stmt in body:
-            if isinstance(stmt, nodes.Mark):
+            if isinstance(stmt, nodes.Mark | nodes.Naming):
                 continue
             if isinstance(stmt, nodes.Launch):
                 yield from self._block((*stmt.outputs, *stmt.guard), indent)

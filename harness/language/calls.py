@@ -94,6 +94,9 @@ def call(frame: Frame, node: ast.expr, source: Source, args: list[Any], kwargs: 
         refusals.layout(frame, node, source, name, value)
     if source.kind is FunctionType.Graph and frame.unit.version.has("pl.graph"):
         return graphs.record(frame, node, lambda: _inline(frame, node, source, given)[0])
+    returned = getattr(source.node.body[-1], "value", None)
+    if isinstance(returned, ast.Name) and returned.id not in given:
+        frame.named_result = node
     return inlining.read_once(frame, frame.loc(node), source, given, lambda: _inline(frame, node, source, given)[0])
 
 
@@ -107,13 +110,15 @@ def _inline(caller: Frame, node: ast.expr, source: Source, given: dict[str, Any]
 
     with entering(caller.unit, source):
         frame, faults = Frame(caller.unit, source, on_return), caller.builder.faults
-        frame.inlined = True
+        frame.inlined, frame.prefix = True, f"{source.name}."
         for name, value in given.items():
             frame.bind(name, value)
             refusals.note_parameter(frame, name, value, parameters.annotation_of(source, name))
             parameters.bind_symbols(frame, node, value, parameters.annotation_of(source, name))
         frame.symbols = {**caller.symbols, **frame.symbols}
         statements.block(frame, source.node.body)
+    if frame.last_naming and caller.builder.in_kernel:
+        caller.builder.body.append(replace(frame.last_naming, name=frame.prefix, how="ended"))
     return results[0] if results else Unusable() if caller.builder.faults > faults else None, frame
 
 

@@ -45,6 +45,9 @@ def _copy(frame: Frame, node: ast.stmt, pairs: list[tuple[Var, Expr[Any]]]) -> N
     for target, value in pairs:
         loads = isinstance(target.type, TileType) and isinstance(value.type, TensorType)
         values.append(frame.call(node, "ir.on_chip", value) if loads else value)
+        if loads:
+            frame.note(target.name, values[-1], "assigned")
+        frame.note(target.name, target, "merged")
     if pairs:
         frame.emit(Copy(frame.loc(node), tuple(target for target, _ in pairs), tuple(values)))
 

@@ -87,7 +87,8 @@ def _evaluate(frame: Frame, node: ast.expr, expected: Type | None) -> Any:
         case ast.Constant():
             return node.value
         case ast.Name():
-            return look_up(frame, node.id)
+            frame.note(node.id, value := look_up(frame, node.id), "read")
+            return value
         case ast.Attribute():
             return _attribute(frame, node, evaluate(frame, node.value))
         case ast.Call():

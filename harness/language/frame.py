@@ -12,9 +12,10 @@ from typing import Any
 from typing_extensions import Unpack
 
 from harness.core.finding import Details, Fault, Severity
-from harness.ir.nodes import Expr, Loc, Mark, Point, Span, Stmt, Var
+from harness.ir.nodes import Expr, Loc, Mark, NameUse, Naming, Point, Span, Stmt, Var
+from harness.ir.types import TileType
 from harness.language.source import Source
-from harness.language.syntax import coverage_points, liveness
+from harness.language.syntax import coverage_points, liveness, renamed
 from harness.ops.builder import Builder, name_once
 from harness.ops.operands import ParserFault, literal
 from harness.ops.registry import KernelName, first_paragraph
@@ -77,6 +78,9 @@ class Frame:
         self.attrs: dict[str, Any] = dict(source.options.get("attrs") or {})
         self.loop: OpenLoop | None = None
         self.yields_to: OpenLoop | None = None
+        self.prefix = ""  # Of its names in a `Naming`.
+        self.last_naming: Naming | None = None
+        self.named_result: ast.expr | None = None  # The latest inlined call that returned one of its own names.
         self.conditional = False  # Inside a branch or a loop that only the run decides.
         self.coverage = coverage_points(source.file, source.node)
         self.statement: Point | None = None  # The statement that is being read.
@@ -115,9 +119,18 @@ class Frame:
     def call(self, node: ast.expr | ast.stmt | ast.arg, spelling: str, /, *args: Any, **kwargs: Any) -> Any:
         return self.builder.call(self.loc(node), spelling, *args, **kwargs)
 
-    def bind(self, name: str, value: Any) -> None:
+    def note(self, name: str, value: Any, how: NameUse) -> None:
+        """Keep the name of a tile in the IR, if that name has several values or shares one with another."""
+        if self.statement and isinstance(value, Var) and isinstance(value.type, TileType):
+            aliased, reused = renamed(self.source.node)
+            if name in (aliased if how == "read" else reused) or how == "alias":
+                self.last_naming = Naming(Loc(*self.statement[:2]), self.prefix + name, value, how)
+                self.builder.body.append(self.last_naming)
+
+    def bind(self, name: str, value: Any, *, is_alias: bool = False) -> None:
         if isinstance(value, Var):
             name_once(value, name)
+            self.note(name, value, "alias" if is_alias else "assigned")
         self.names[name] = value if value is None else literal(value)
 
     def report(self, node: ast.stmt | ast.expr | ast.arg, fault: Fault, severity: Severity = "error") -> None:

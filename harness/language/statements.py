@@ -49,7 +49,7 @@ def _statement(frame: Frame, node: ast.stmt) -> bool:
             value = expressions.evaluate(frame, node.value)
             if isinstance(node, ast.Assign):
                 refusals.results(frame, node.targets, node.value)
-            _assign_all(frame, getattr(node, "targets", []), value)
+            _assign_all(frame, getattr(node, "targets", []), value, node.value)
         case ast.AnnAssign(value=ast.expr() as given):
             annotation = as_annotation(spelt := expressions.evaluate(frame, node.annotation))
             expected = expressions.annotated_type(annotation)
@@ -61,7 +61,7 @@ def _statement(frame: Frame, node: ast.stmt) -> bool:
             refusals.annotated(frame, node, spelt, value)
             if isinstance(annotation, Annotation):
                 _place(frame, node, annotation.detail(MemRef), value)
-            _assign_all(frame, [node.target], _as_annotated(frame, node, value, expected))
+            _assign_all(frame, [node.target], _as_annotated(frame, node, value, expected), given)
         case ast.AugAssign():
             operands = expressions.evaluate(frame, node.target), expressions.evaluate(frame, node.value)
             assign(frame, node.target, expressions.operate(frame, node, node.op, *operands))
@@ -92,19 +92,19 @@ def _statement(frame: Frame, node: ast.stmt) -> bool:
     return False
 
 
-def _assign_all(frame: Frame, targets: list[ast.expr], value: Any) -> None:
+def _assign_all(frame: Frame, targets: list[ast.expr], value: Any, written: ast.expr) -> None:
     for target in targets:
-        assign(frame, target, value)
+        assign(frame, target, value, is_alias=isinstance(written, ast.Name) or written is frame.named_result)
     loop = frame.yields_to
     if loop and loop.yielded and loop.yielded[0] is None and targets:
         loop.yielded = targets[0], loop.yielded[1]
 
 
-def assign(frame: Frame, target: ast.expr, value: Any) -> None:
+def assign(frame: Frame, target: ast.expr, value: Any, *, is_alias: bool = False) -> None:
     if isinstance(target, ast.Name):
         debugging.note_rebinding(frame, target, value)
         is_literal = refusals.assignment(frame, target, value)
-        frame.bind(target.id, value)
+        frame.bind(target.id, value, is_alias=is_alias)
         if isinstance(value, Var):
             object.__setattr__(value, "is_assigned", True)  # As its name, this is known only after it is made.
         if is_literal:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
+from typing import Any
 
 from harness.ir.nodes import Point
 from harness.ops import dialect
@@ -104,6 +106,24 @@ def assigned(body: list[ast.stmt]) -> Names:
         elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) in updating:
             changed += node.args[:1] or [keyword.value for keyword in node.keywords]
     return frozenset(node.id for node in changed if isinstance(node, ast.Name))
+
+
+@lru_cache(maxsize=512)
+def renamed(function: ast.FunctionDef) -> tuple[Names, Names]:
+    """The names on either side of an `a = b`; and those together with the names that are assigned more than once.
+
+    The names of `init_values` and of `pl.yield_` are left out, as the real compiler makes a new variable of each.
+    """
+    aliased, counts, explicit = set[str](), Counter[str](), set[str]()
+    pending: list[Any] = list(function.body)
+    for stmt in pending:
+        pending += [*getattr(stmt, "body", ()), *getattr(stmt, "orelse", ())]
+        value, targets = getattr(stmt, "value", None), getattr(stmt, "targets", [getattr(stmt, "target", None)])
+        names = [name for each in targets for name in _binds(each) or [name_of(getattr(each, "value", None))]]
+        (explicit if isinstance(stmt, ast.For) or called(value) == "yield_" else counts).update(names)
+        if isinstance(value, ast.Name) and isinstance(stmt, ast.Assign | ast.AnnAssign):
+            aliased.update([value.id, *names] if isinstance(targets[0], ast.Name) else ())
+    return frozenset(aliased - explicit), frozenset({*aliased, *(n for n in counts if counts[n] > 1)} - explicit)
 
 
 class Liveness:

@@ -1,11 +1,13 @@
-"""The op that stands where the real compiler may give an integer expression another value: see `passes.miscompiles`."""
+"""The ops with which a program runs as it is compiled: see `passes.miscompiles` and `passes.shared_buffers`."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from harness.card.machine import Machine
-from harness.card.values import Poison
+from harness.card.values import Partial, Poison, TileValue, settle, track
 from harness.core.dtypes import DataType
 from harness.core.finding import Finding
 from harness.ir.nodes import Loc
@@ -68,3 +70,29 @@ def _finding(
         )
         cure = "Make the dividend non-negative, and assign it to a name of its own before you divide"
     return loc.finding(code, f"PyPTO {problem}, and {change}. {effect}", cure=cure, values=details, recoverable=True)
+
+
+@op("ir.overwritten", unit=Unit.MEMORY)
+def overwritten(site: Site, buffer: Any, tile: Any) -> Plan:
+    """A row of bytes, with those of `tile` written at its start."""
+
+    def run(old: TileValue, value: TileValue) -> TileValue:
+        old, value = track(old), track(value)
+        data, undef, written = old.data.copy(), old.undef.copy(), value.data.flatten().view(np.uint8)
+        data[0, : written.size], undef[0, : written.size] = written, value.undef.repeat(value.data.itemsize)
+        return Partial(data, data.shape, undef)
+
+    return Plan(buffer.type, run, [buffer, tile])
+
+
+@op("ir.reread", unit=Unit.MEMORY)
+def reread(site: Site, buffer: Any, tile: Any) -> Plan:
+    """The start of a row of bytes, with the dtype, the shape and the valid region of `tile`."""
+
+    def run(held: TileValue, value: TileValue) -> TileValue:
+        held, like = track(held), track(value)
+        data, undef = (each[0, : like.data.nbytes].copy() for each in (held.data, held.undef))
+        shape = like.data.shape
+        return settle(data.view(like.data.dtype).reshape(shape), like.valid, undef.reshape(*shape, -1).max(-1))
+
+    return Plan(tile.type, run, [buffer, tile])

@@ -22,6 +22,7 @@ from harness.ir.nodes import (
     Function,
     If,
     Mark,
+    Naming,
     Program,
     Return,
     RuntimeScope,
@@ -31,9 +32,8 @@ from harness.ir.nodes import (
 )
 from harness.ir.op import Trait, Unit
 from harness.ir.types import ScalarType, TensorType
-from harness.ir.walk import applied, bodies, chips, functions, kernels, launches, walk
+from harness.ir.walk import applied, bodies, chips, functions, launches, walk
 from harness.passes.kernels import is_unrolled
-from harness.passes.shared_buffers import SharedBuffers
 
 
 class Lost(NamedTuple):
@@ -63,27 +63,7 @@ def lost_statements(program: Program) -> dict[Stmt, Lost]:
             for param, arg in pairs:
                 if any(root in given or flow.alias(root) for root in flow.roots(arg, through_views=False)):
                     found.update(_stores_to_loaded(part.kernel, param.var))
-    for function in dict.fromkeys(each for kernel in kernels(program) for each in functions(kernel)):
-        found.update(_overwritten_tiles(function))
     return found
-
-
-def _overwritten_tiles(kernel: Function) -> Found:
-    buffers = SharedBuffers(kernel)
-    for maker, result, taker in buffers.freed_early():  # A warning, as the tile may also get another free buffer.
-        problem = (
-            f"PyPTO counts the buffer of {result.name!r} as free after the {type(maker).__name__.lower()!r} on line "
-            f"{maker.loc.line}, though it is still needed, and may write this result there"
-        )
-        cure = f"Copy it straight after that statement, as in `{result.name} = pl.mul({result.name}, 1.0)`"
-        spoiling = taker, Copy(taker.loc, (result,), taker.results)
-        yield _lost(taker, "miscompile.freed-buffer", problem, cure, spoiling, severity="warning")
-    for stmt, written, spoilt, compiled in buffers.overwrites():
-        name = repr(written.name) if written.name else "this result"
-        problem = f"here PyPTO writes {name} into the buffer of a tile that is still needed"
-        problem += f", the earlier value of {spoilt.name!r}" if spoilt.name else ""
-        cure = "Where one tile is to have two names, give the second a copy, such as `pl.mul(tile, 1.0)`"
-        yield _lost(stmt, "miscompile.shared-buffer", problem, cure, compiled)
 
 
 def _is_loop_test(stmt: Stmt) -> bool:
@@ -105,7 +85,7 @@ def _jumps(body: Body, where: str) -> Found:
 def _early_returns(function: Function) -> Found:
     def not_last(body: Body, is_last: bool) -> Iterator[Return]:
         for position, stmt in enumerate(body):
-            nothing_follows = all(isinstance(each, Mark | Return) for each in body[position + 1 :])
+            nothing_follows = all(isinstance(each, Mark | Naming | Return) for each in body[position + 1 :])
             ends_function = is_last and nothing_follows and not isinstance(stmt, For | While)
             if isinstance(stmt, Return) and not ends_function:
                 yield stmt
@@ -117,7 +97,7 @@ def _early_returns(function: Function) -> Found:
         yield _lost(stmt, "miscompile.early-return", problem, "Put the rest of the function in an `else`")
 
 
-def kept_arm(flow: Flow, branch: If) -> Body | None:
+def _kept_arm(flow: Flow, branch: If) -> Body | None:
     """The one arm that the compiler keeps, of a branch that `miscompiles.watch` has seen it decide."""
     watching = flow.source(branch.condition)
     forms = {form for _, form in watching.args.get("forms", ())} if watching else set()
@@ -135,7 +115,7 @@ def _loops_of_orchestrator(entry: Function) -> Found:
     initial: dict[Expr[Any], Expr[Any]] = {var: value for carried in starts.values() for var, value in carried.items()}
     for branch in (each for each in walk(entry.body) if isinstance(each, If)):
         merges = [
-            each for each in walk(kept_arm(flow, branch) or ()) if isinstance(each, Copy) and each.loc == branch.loc
+            each for each in walk(_kept_arm(flow, branch) or ()) if isinstance(each, Copy) and each.loc == branch.loc
         ]
         if merges:
             initial.update(zip(merges[-1].targets, merges[-1].values, strict=True))

@@ -7,12 +7,14 @@ changes on a doubtful assumption it adds an `ir.as_compiled`, which compares the
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from harness.core.dtypes import DataType
 from harness.core.finding import Finding
+from harness.core.source import line_of
 from harness.ir.enums import ForKind
 from harness.ir.flow import Flow, flow_of
 from harness.ir.nodes import (
@@ -20,6 +22,7 @@ from harness.ir.nodes import (
     Body,
     Call,
     Const,
+    Copy,
     Effects,
     Expr,
     For,
@@ -28,6 +31,7 @@ from harness.ir.nodes import (
     Launch,
     Loc,
     Program,
+    Span,
     Stmt,
     Var,
     While,
@@ -35,10 +39,12 @@ from harness.ir.nodes import (
 from harness.ir.op import Unit
 from harness.ir.rewrite import inlined, map_functions, rewritten, with_body
 from harness.ir.terms import FLOORING, Term, leaves, with_leaves
-from harness.ir.types import ScalarType
-from harness.ir.walk import bodies, chips, uses, walk
+from harness.ir.types import ScalarType, TensorType
+from harness.ir.walk import bodies, chips, trip_count, uses, walk
 from harness.ops import dialect
+from harness.passes.kernels import is_unrolled
 from harness.passes.lost_statements import lost_statements
+from harness.passes.shared_buffers import with_buffers
 from harness.passes.simplifier import NOT_NEGATIVE, Range, Simplifier
 
 _SAFE = ("+", "-", "*", "negate", "convert")  # With these operators alone, no assumption is used.
@@ -59,7 +65,6 @@ class _Context(NamedTuple):
     indices: Indices = ()
     copies: int = 1
     in_kernel: bool = False
-    in_pipeline: bool = False
 
 
 def _operator(stmt: Stmt | None) -> str | None:
@@ -82,6 +87,7 @@ def _may_be_doubtful(body: Body) -> bool:
 class _Analysis:
     def __init__(self) -> None:
         self.doubts: dict[Stmt, _Doubt] = {}  # By the statement that computes the value, or by the branch on it.
+        self.decided: dict[Stmt, dict[Indices, bool]] = {}  # The branches that the compiler decides.
         self.refusals: list[Finding] = []
         self._visited: set[object] = set()
 
@@ -142,9 +148,9 @@ class _Analysis:
         known.doubtful = False
         test, opposite = known.simplified(written), known.simplified(("not", written))
         compiled = True if known.proves(test) else False if known.proves(opposite) else test
-        known.doubtful |= isinstance(compiled, bool) and (
-            context.in_pipeline or not context.in_kernel
-        )  # See `kept_arm`.
+        known.doubtful |= isinstance(compiled, bool) and not context.in_kernel  # `lost_statements` asks for this.
+        if isinstance(compiled, bool):
+            self.decided.setdefault(stmt, {})[context.indices] = compiled
         self._note(stmt, written, compiled, context)
         if not context.in_kernel and _joins_tests(compiled) and not _joins_tests(written):
             problem = "PyPTO turns this test of a min or a max into two tests, which an orchestrator cannot join"
@@ -177,7 +183,6 @@ class _Analysis:
         rounds = range(*bounds) if all(isinstance(each, int) for each in bounds) and step else None
         # A pipeline that runs its stages once is written out, like a loop of one iteration.
         is_copied = rounds is not None and (loop.kind is ForKind.Unroll or len(rounds) < 2 * loop.stages)
-        context = context._replace(in_pipeline=context.in_pipeline or loop.stages > 1)
         if rounds and is_copied and (copies := context.copies * len(rounds)) <= _MAX_COPIES:
             for value in rounds:
                 context.known.constants[loop.index] = value
@@ -211,6 +216,37 @@ class _Analysis:
                 kernel.body,
                 _Context(flow_of(kernel), known, context.nested and is_block, indices, context.copies, True),
             )
+
+    def single_iterations(self, body: Body, flow: Flow, carried: frozenset[Var]) -> None:
+        """As the compiler writes out a loop of one iteration, it loses the variables that the loops around it carry."""
+        for position, stmt in enumerate(body):
+            is_single = isinstance(stmt, For) and stmt.kind is ForKind.Sequential and trip_count(stmt) == 1
+            if is_single and (lost := [var for var in carried if self._reads(stmt, var, flow)]):
+                name = min(var.name for var in lost)
+                problem = f"PyPTO fails on a loop of one iteration that reads {name!r}, which an outer loop changes"
+                finding = stmt.loc.finding("syntax.single-iteration", problem, cure="Use pl.unroll", recoverable=True)
+                self.refusals.append(finding)
+            is_rolled = isinstance(stmt, While) or (isinstance(stmt, For) and not is_unrolled(stmt))
+            before = body[position - 1] if position else None
+            own = before.targets if is_rolled and isinstance(before, Copy) and before.loc == stmt.loc else ()
+            for inner in bodies(stmt):
+                self.single_iterations(
+                    inner, flow, carried | {var for var in own if not isinstance(var.type, TensorType)}
+                )
+            for part in stmt.parts if isinstance(stmt, Launch) else ():
+                self.single_iterations(part.kernel.body, flow_of(part.kernel), carried)
+
+    def _reads(self, loop: Stmt, var: Var, flow: Flow) -> bool:
+        """Whether it reads the variable by its own name, in code that the compiler keeps."""
+        dropped: set[Stmt] = set()
+        for stmt in walk([loop]):
+            if isinstance(stmt, If) and len(arms := set(self.decided.get(stmt, {}).values())) == 1:
+                dropped.update([stmt], walk(stmt.otherwise if True in arms else stmt.then))
+        inside = set(walk([loop])) - dropped
+        users = flow.dependents(var, lambda each: _operator(source := flow.source(each)) and source in inside)
+        lines = range(loop.loc.line, loop.loc.syntax.end_line + 1) if isinstance(loop.loc, Span) else ()
+        is_named = any(var.name in re.findall(r"\w+", line_of(loop.loc.file, line)) for line in lines)
+        return is_named and any(each in inside and not _operator(each) for each in users)
 
 
 def _joins_tests(term: Term) -> bool:
@@ -274,18 +310,23 @@ def watch(program: Program, findings: list[Finding]) -> Program:
     whole, analysis = map_functions(program, opened), _Analysis()
     for chip in chips(whole):
         analysis.block(chip.entry.body, _Context(flow_of(chip.entry), Simplifier()))
+        analysis.single_iterations(chip.entry.body, flow_of(chip.entry), frozenset())
     findings += dict.fromkeys(analysis.refusals)
-    if not (doubts := analysis.doubts):
+    if not (analysis.doubts or analysis.decided):
         return program
 
     def change(stmt: Stmt) -> list[Stmt]:
-        return list(_watched(stmt, doubts[stmt])) if stmt in doubts else [stmt]
+        doubt = analysis.doubts.get(stmt)
+        if isinstance(stmt, If) and stmt in analysis.decided:
+            stmt = replace(stmt, decided=tuple(analysis.decided[stmt].items()))
+        return list(_watched(stmt, doubt)) if doubt else [stmt]
 
     return map_functions(whole, lambda function: with_body(function, rewritten(function.body, change)))
 
 
 def as_compiled(program: Program, lines: Collection[Loc]) -> Program:
     """A watched program that does on these lines what the compiler makes of them."""
+    program = with_buffers(program, lines)
     watching, lost = dialect().op("ir.as_compiled"), lost_statements(program)
 
     def change(stmt: Stmt) -> Body:

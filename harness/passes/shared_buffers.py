@@ -1,237 +1,309 @@
-"""Tiles that the real compiler overwrites while they are still needed.
+"""Reads that would not get their value, as the real compiler orders a kernel and lays out its tiles.
 
-In the language a tile is a value. The compiler gives it a buffer, and in three places writes another value there:
-
-- a variable that a loop changes lies in the buffer of the tile that it starts from;
-- a variable that a branch changes lies in the buffer of what the first arm leaves in it;
-- `pl.assemble` changes its target in place.
-
-At the end of an iteration or an arm it also moves the variables one by one, so one may be read after it is replaced.
-And it loses track of some results of branches and loops, and may give their buffers to later tiles.
+In the language a tile is a value. The compiler gives it a buffer (`allocation`), and may write another tile there while
+it is still needed, or leave out the copy that was to put it there. In a pipeline it also moves accesses to global
+memory past each other (`expansion`). This module finds those lines, and writes the kernel that would run.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator
 from dataclasses import replace
-from functools import cache, lru_cache
-from itertools import pairwise
+from functools import lru_cache
+from itertools import combinations, product
 from typing import Any
 
-from harness.ir.flow import flow_of
+from harness.checks.tiles import Placed, is_tile
+from harness.core.dtypes import DataType
+from harness.core.finding import Finding, Related, Severity
+from harness.ir.enums import ForKind, FunctionType, MemorySpace
 from harness.ir.nodes import (
     Apply,
     Body,
     Break,
-    Const,
+    Call,
     Continue,
     Copy,
-    Expr,
-    For,
     Function,
     If,
+    Lanes,
+    Loc,
     Program,
-    Return,
     Stmt,
     Var,
     While,
 )
-from harness.ir.op import OperandRole
-from harness.ir.rewrite import fresh_variables, map_functions, substituted, with_body
-from harness.ir.types import TileType
-from harness.ir.walk import BODIES, bodies, defined_in, definitions, kernels, uses, walk
-from harness.passes.kernels import is_unrolled
+from harness.ir.op import OperandRole, Trait
+from harness.ir.rewrite import map_functions, substituted, with_body
+from harness.ir.walk import BODIES, functions, kernels, trip_count, uses, walk
+from harness.ops import dialect
+from harness.ops.builder import Builder
+from harness.passes.allocation import Allocation
+from harness.passes.expansion import Expansion, Slot, Step, TileKind, reordered
 
-_MAX_UNROLLED = 8  # Iterations. The tiles of a longer pl.unroll are taken to share no buffer.
+_WRITTEN = TileKind.COMPUTED, TileKind.ASSEMBLED
+_VIEWS = TileKind.VIEW, TileKind.WINDOW
+_State = dict[Any, frozenset[Finding]]  # For each tile, what may have kept its value from being in its buffer.
+_INTACT: frozenset[Finding] = frozenset()
 
 
-def _is_tile(value: Any) -> bool:
-    return isinstance(value, Var) and isinstance(value.type, TileType)
+def _may_be_affected(stmt: Stmt) -> bool:
+    if isinstance(stmt, Apply):
+        return is_tile(stmt.operand(OperandRole.TARGET))
+    return any(map(is_tile, stmt.targets)) if isinstance(stmt, Copy) else getattr(stmt, "kind", 0) is ForKind.Pipeline
 
 
 @lru_cache(maxsize=16)
-def with_tile_loops_unrolled(program: Program) -> Program:
-    """The compiler writes out a pl.unroll or a loop of one iteration, and so never moves the tiles that it carries."""
-    if not any(_carried_tiles(stmt) for kernel in kernels(program) for stmt in walk(kernel.body)):
-        return program
-    return map_functions(program, lambda function: with_body(function, _unrolled(function.body)))
+def _findings(program: Program) -> dict[Function, list[Finding]]:
+    found = dict.fromkeys(each for kernel in kernels(program) for each in functions(kernel))
+    affected = (each for each in found if any(map(_may_be_affected, walk(each.body))))
+    return {each: _CompiledKernel(each, program.arch, sampled=True).findings() for each in affected}
 
 
-def _carried_tiles(loop: Stmt) -> list[Var]:
-    """Those of a loop that is to be written out here. None of any other statement."""
-    if not (isinstance(loop, For) and is_unrolled(loop) and loop.body and isinstance(last := loop.body[-1], Copy)):
-        return []
-    bounds = [each.value for each in loop.bounds if isinstance(each, Const)]
-    is_short = len(bounds) == 3 and bounds[2] and 0 < len(range(*bounds)) <= _MAX_UNROLLED
-    jumps = any(isinstance(each, Break | Continue | Return) for each in walk(loop.body))
-    return [each for each in last.targets if _is_tile(each)] if is_short and not jumps else []
+def buffer_findings(program: Program) -> list[Finding]:
+    """The suspects, and what the compiler fails on."""
+    return [each for findings in _findings(program).values() for each in findings]
 
 
-def _unrolled(body: Body) -> Body:
-    done, pending = list[Stmt](), list(body)
-    while pending:
-        stmt = pending.pop(0)
-        if not (tiles := _carried_tiles(stmt)):
-            inner: dict[str, Any] = {name: _unrolled(getattr(stmt, name)) for name in BODIES.get(type(stmt), ())}
-            done.append(replace(stmt, **inner) if inner else stmt)
-            continue
-        assert isinstance(stmt, For)
-        names: dict[Var, Expr[Any]] = {}  # What each carried tile stands for by now.
-        start = done[-1] if done and isinstance(done[-1], Copy) and set(tiles) & set(done[-1].targets) else None
-        copies = [_renaming(done.pop(), tiles, names)] if start else []
-        for value in range(*(each.value for each in stmt.bounds if isinstance(each, Const))):
-            fresh = {**fresh_variables(stmt.body[:-1]), stmt.index: (index := replace(stmt.index))}
-            *statements, last = substituted(stmt.body, {**fresh, **names})
-            copies += [Copy(stmt.loc, (index,), (Const(index.type, value),)), *statements]
-            copies.append(_renaming(replace(stmt.body[-1], values=last.values), tiles, names))  # type: ignore[call-arg]
-        pending = [*copies, *substituted(pending, names)]
-    return tuple(done)
+def with_buffers(program: Program, lines: Collection[Loc]) -> Program:
+    """A program in which the suspects on these lines have their effect."""
+
+    def change(kernel: Function) -> Function:
+        if not any((each.file, each.line) in lines for each in _findings(program).get(kernel, ())):
+            return kernel
+        return with_body(kernel, _CompiledKernel(kernel, program.arch).body(lines))
+
+    return map_functions(program, change)
 
 
-def _renaming(copy: Stmt, tiles: list[Var], names: dict[Var, Expr[Any]]) -> Stmt:
-    """What is left of a `Copy` once `names` has taken over its assignments to `tiles`."""
-    assert isinstance(copy, Copy)
-    left: dict[Var, Expr[Any]] = {}
-    for target, value in zip(copy.targets, copy.values, strict=True):
-        names.pop(target, None)
-        (names if target in tiles and value.type == target.type else left)[target] = value
-    return Copy(copy.loc, tuple(left), tuple(left.values()))
+def _is_foreseeable(placed: Placed) -> bool:
+    """Whether we see all the kernel's buffers. The compiler adds others for products and composite ops."""
+
+    def is_plain(stmt: Stmt) -> bool:
+        if not isinstance(stmt, Apply):
+            return not isinstance(stmt, Call | Lanes | While | Break | Continue)
+        has_temporaries = stmt.effects.scratch and not stmt.op.has(Trait.REDUCES_ROWS)
+        is_placed_apart = stmt.effects.signal or stmt.op.has(Trait.LOADS_WHOLE) or OperandRole.SLOT in stmt.op.roles
+        is_flat = all(len(each.type.shape) == 2 for each in stmt.results if is_tile(each))
+        return is_flat and not (has_temporaries or is_placed_apart)
+
+    return not placed.products and placed.kernel.kind is not FunctionType.Inline and all(map(is_plain, placed.stmts))
 
 
-def _assembled_into(stmt: Stmt) -> Var | None:
-    target = stmt.operand(OperandRole.TARGET) if isinstance(stmt, Apply) and stmt.results else None
-    return target if _is_tile(target) else None
+def _quoted(tile: Any, otherwise: str) -> str:
+    return repr(tile.name) if tile.name else otherwise
 
 
-def _makes_a_tile_like(stmt: Apply, tile: Var) -> bool:
-    """Whether it needs a new buffer, for a tile of the type of `tile`."""
-    return stmt.effects.alias is None and [each.type for each in stmt.results] == [tile.type]
+class _CompiledKernel:
+    def __init__(self, kernel: Function, arch: str, *, sampled: bool = False) -> None:
+        self._builder, placed = Builder(arch, dialect(), in_kernel=True), Placed(kernel, arch)
+        self._code = code = Expansion(kernel, self._builder, sampled=sampled)
+        self._severity: Severity = "error" if _is_foreseeable(placed) else "warning"
+        self._swaps: dict[Step, list[tuple[Step, Step, Finding]]] = {}  # By the first step of their block.
+        self._as_written: dict[Step, list[Step]] = {}
+        self._reorder(code.steps, False)
+        elsewhere = {placed.made[tile].loc for tile in placed.made if placed.space(tile) is not MemorySpace.Vec}
+        self._allocation = Allocation(code, lambda tile: self._is_in_vec(tile, elsewhere))
+        self._moves = set(self._allocation.moves)
+        self._addresses = {tile: self._allocation.address(tile) for tile in code.tiles}
+        self._misread: dict[tuple[Step, Var], frozenset[Finding]] = {}
+        self._trace(code.steps, {})
 
+    def _is_in_vec(self, tile: Var, elsewhere: set[Loc]) -> bool:
+        step = self._code.tiles[tile].step
+        return tile.type.space is MemorySpace.Vec and step is not None and step.stmt.loc not in elsewhere
 
-def _taken_from_before(stmt: Stmt) -> set[Var]:
-    """The variables that a statement, with all that it holds, uses before it assigns them."""
-    taken, assigned = set[Var](), set[Var]()
-    for each in walk([stmt]):
-        taken.update(var for var in uses(each) if var not in assigned)
-        assigned.update(definitions(each))
-    return taken
+    def findings(self) -> list[Finding]:
+        found = [each for causes in self._misread.values() for each in sorted(causes, key=lambda x: x.problem)]
+        found += [finding for swaps in self._swaps.values() for *_, finding in swaps]
+        by_line: dict[tuple[Any, Any], Finding] = {}
+        for each in sorted(found, key=lambda each: (each.line, each.severity != "error")):
+            by_line.setdefault((each.file, each.line), each)
+        return [*self._refusals(), *by_line.values()]
 
+    def _refusals(self) -> Iterator[Finding]:
+        for move in [each for each in self._allocation.moves if self._allocation.is_onto_itself(each)][:1]:
+            name = move.targets[0].name
+            problem = f"PyPTO ends this block with a copy of {name!r} onto itself, which its code generator refuses"
+            yield move.loc.finding("syntax.self-copy", problem, self._severity, cure=_COPY, recoverable=True)
 
-def _always_assigned(stmt: Stmt) -> set[Var]:
-    """The variables that a statement assigns, whichever arm of a branch runs."""
-    if not isinstance(stmt, If):
-        return set(definitions(stmt))
-    then, otherwise = ({var for each in arm for var in _always_assigned(each)} for arm in bodies(stmt))
-    return then & otherwise
+    def _reorder(self, block: list[Step], in_pipeline: bool) -> None:
+        for step in block:
+            for inner in step.blocks:
+                self._reorder(inner, in_pipeline or getattr(step.stmt, "kind", None) is ForKind.Pipeline)
+        if not (in_pipeline and block):
+            return
+        written, block[:] = list(block), reordered(block)
+        accesses = {step: found for step in written if (found := [x for x in step.nested() if x.reads or x.writes])}
+        positions = {step: position for position, step in enumerate(block)}
+        self._as_written[block[0]] = written
+        self._swaps[block[0]] = [
+            (earlier, later, _swapped(passed, moved, tensor))
+            for earlier, later in combinations(accesses, 2)
+            if positions[later] < positions[earlier]
+            for passed, moved in product(accesses[earlier], accesses[later])
+            for tensor in (*passed.writes, *moved.writes)
+            if tensor in (*passed.reads, *passed.writes) and tensor in (*moved.reads, *moved.writes)
+        ]
 
+    def _trace(self, block: list[Step], state: _State) -> None:
+        """Follow which tiles are in their buffers, and note each read of one that may not be."""
+        for step in block:
+            if isinstance(step.stmt, If):
+                ends = [self._through(step, number, dict(state)) for number in (0, 1)]
+                state.update(_joined(*ends))
+            elif step.blocks:
+                self._trace_loop(step, state)
+            else:
+                self._trace_step(step, state)
 
-class SharedBuffers:
-    """Of one kernel."""
-
-    def __init__(self, kernel: Function) -> None:
-        self._kernel = kernel
-        self._places: dict[Stmt, tuple[Stmt | None, Body, int]] = {}  # Its parent, its block and its position there.
-        self._hosts: dict[Expr[Any], Var] = {}  # The tile in whose buffer a variable lies.
-        self._makers: dict[Var, Stmt] = {}  # For the merge variables among those, the branch or the loop.
-        self._givers: set[Stmt] = set()  # The copies that give merge variables those buffers.
-        self._used_in = cache(_taken_from_before)
-        self._assigned_in = cache(_always_assigned)
-        self._index(None, kernel.body)
-
-    def _index(self, parent: Stmt | None, body: Body) -> None:
-        for position, stmt in enumerate(body):
-            self._places[stmt] = parent, body, position
-            if target := _assembled_into(stmt):
-                self._hosts.update(dict.fromkeys(definitions(stmt), target))
-            for inner in bodies(stmt):
-                self._index(stmt, inner)
-        for before, loop in pairwise(body):
-            if isinstance(before, Copy) and isinstance(loop, For | While):
-                if isinstance(loop, For) and is_unrolled(loop):  # Its variables are only renamed.
-                    self._givers.update(each for each in loop.body[-1:] if isinstance(each, Copy))
-                else:
-                    self._share(before, loop, set())
-        if isinstance(parent, If) and body is parent.then and body and isinstance(body[-1], Copy):
-            self._share(body[-1], parent, defined_in(body))
-
-    def _share(self, copy: Copy, maker: Stmt, short_lived: set[Var]) -> None:
-        self._givers.add(copy)
-        for target, value in zip(copy.targets, copy.values, strict=True):
-            if (
-                _is_tile(target)
-                and isinstance(value, Var)
-                and _is_tile(value)
-                and self._first(value) not in short_lived
-            ):
-                self._hosts[target], self._makers[target] = value, maker
-
-    def _first(self, tile: Any) -> Any:
-        """The tile that the buffer of `tile` was made for."""
-        return self._first(self._hosts[tile]) if tile in self._hosts else tile
-
-    def _lying_with(self, tile: Expr[Any]) -> list[Any]:
-        """The other variables in the buffer of `tile`."""
-        first = self._first(tile)
-        return [each for each in (first, *self._hosts) if self._first(each) is first and each is not tile]
-
-    def _is_needed(self, tile: Var, after: Stmt) -> bool:
-        """Whether some way from the end of a statement uses `tile` before it is assigned again."""
-        parent, body, position = self._places[after]
-        ways = [body[position + 1 :], *([body[: position + 1]] if isinstance(parent, For | While) else [])]
-        for stmt in (stmt for way in ways for stmt in way):
-            if tile in self._used_in(stmt):
-                return True
-            if tile in self._assigned_in(stmt) and stmt is not after:
-                return False
-        return parent is not None and self._is_needed(tile, parent)
-
-    def overwrites(self) -> Iterator[tuple[Stmt, Var, Var, Body]]:
-        """Each statement that may do harm, the tile that it writes, the one that this spoils, and its compiled form."""
-        for stmt in walk(self._kernel.body):
-            if isinstance(stmt, Copy) and stmt not in self._givers:
-                yield from self._of_copy(stmt)
-            elif isinstance(stmt, Apply) and (target := _assembled_into(stmt)):
-                sharing = self._lying_with(stmt.results[0])
-                if spoilt := tuple(each for each in sharing if self._is_needed(each, stmt)):
-                    yield stmt, target, spoilt[0], (stmt, Copy(stmt.loc, spoilt, stmt.results[:1] * len(spoilt)))
-
-    def freed_early(self) -> Iterator[tuple[Stmt, Var, Apply]]:
-        """Each branch or loop whose result lies in a buffer that counts as free, that result, and who may take it."""
-        flow = flow_of(self._kernel)
-        lost = {  # The compiler follows a result only to a tile that its arm computes, or that its loop starts from.
-            var: maker
-            for var, maker in self._makers.items()
-            if flow.source(self._hosts[var]) not in (set(walk(maker.then)) if isinstance(maker, If) else self._places)
+    def _through(self, step: Step, number: int, state: _State) -> _State:
+        self._trace(step.blocks[number], state)
+        slots = [slot for slot in step.slots if is_tile(slot.result)]
+        handed = {
+            slot.carried or slot.result: self._handed(step, slot.carried or slot.result, slot.values[number], state)
+            for slot in slots
         }
-        for var, maker in lost.items():
-            _, body, position = self._places[maker]
-            holders = [each for each in self._lying_with(var) if each not in lost]
-            is_updated = any(flow.source(each) in set(walk([maker])) for each in holders)  # That may keep the buffer.
-            if is_updated or self._is_held_by_a_loop(self._first(var), maker):
+        return state | handed
+
+    def _trace_loop(self, loop: Step, state: _State) -> None:
+        slots = [slot for slot in loop.slots if is_tile(slot.result)]
+        state.update({slot.carried: state.get(slot.first, _INTACT) for slot in slots})
+        taken = {each for step in loop.nested() for each in step.taken()} & state.keys()
+        start, trips = state, trip_count(loop.stmt)
+        while True:
+            end = self._through(loop, 0, dict(start))
+            if all(end[each] <= start[each] for each in taken):
+                break
+            start = _joined(start, end)
+        state.update(end if trips else _joined(state, end))
+        for slot in slots:
+            state[slot.result] = state[slot.values[0] if trips == 1 else slot.carried]
+
+    def _trace_step(self, step: Step, state: _State) -> None:
+        origins = {tile: self._code.tiles[tile] for tile in step.given() if is_tile(tile)}
+        handed = {tile: origin.source for tile, origin in origins.items() if origin.kind not in _WRITTEN}
+        if any(origin.kind is TileKind.CARRIED for origin in origins.values()):  # A jump.
+            return
+        for tile in uses(step.stmt):
+            if (causes := state.get(tile)) and tile not in handed.values():
+                self._misread[step, tile] = causes | self._misread.get((step, tile), _INTACT)
+        for tile in origins:
+            if tile in handed:
+                state[tile] = self._handed(step, tile, handed[tile], state)
                 continue
-            for stmt in (each for each in walk(body[position + 1 :]) if isinstance(each, Apply)):
-                is_at_risk = _makes_a_tile_like(stmt, var) and self._is_needed(var, stmt)
-                if is_at_risk and not any(self._is_needed(each, stmt) for each in holders):
-                    yield maker, var, stmt
-                    break
+            address = self._addresses[tile]
+            for other in [each for each in state if not state[each] and self._addresses[each] == address]:
+                state[other] = frozenset([self._overwriting(step, tile, other)])
+            state[tile] = _INTACT
 
-    def _is_held_by_a_loop(self, tile: Var, stmt: Stmt) -> bool:
-        """A tile that a loop takes from before it keeps its buffer until the loop ends."""
-        parent = self._places[stmt][0]
-        if parent is None or tile in defined_in([parent]):
-            return False
-        return isinstance(parent, For | While) or self._is_held_by_a_loop(tile, parent)
+    def _handed(self, step: Step, tile: Var, value: Any, state: _State) -> frozenset[Finding]:
+        """For a tile that is to be `value` with no copy made."""
+        if self._addresses[tile] == self._addresses.get(value):
+            return state.get(value, _INTACT)
+        problem = f"here PyPTO leaves out the copy that was to put {_quoted(tile, 'a tile')} in its buffer"
+        return frozenset(
+            [step.stmt.loc.finding("miscompile.lost-copy", problem, self._severity, cure=_COPY, recoverable=True)]
+        )
 
-    def _of_copy(self, copy: Copy) -> Iterator[tuple[Stmt, Var, Var, Body]]:
-        pairs = list(zip(copy.targets, copy.values, strict=True))
-        others = [pair for pair in pairs if not _is_tile(pair[0])]
-        moves = [pair for pair in pairs if _is_tile(pair[0]) and pair[0] is not pair[1]]
-        compiled, harm = [Copy(copy.loc, tuple(t for t, _ in others), tuple(v for _, v in others))], []
-        for position, (target, value) in enumerate(moves):
-            unread = {each for _, each in moves[position + 1 :]}
-            sharing = [] if self._first(value) is self._first(target) else self._lying_with(target)
-            spoilt = [each for each in sharing if each in unread or self._is_needed(each, copy)]
-            harm += [(target, each) for each in (*spoilt, *({target} & unread))]
-            compiled.append(Copy(copy.loc, (target, *spoilt), (value,) * (1 + len(spoilt))))
-        if harm:
-            yield copy, *harm[0], tuple(compiled)
+    def _first(self, tile: Var) -> tuple[Var, bool]:
+        """The tile whose buffer this one is meant to lie in, and whether it is a part of that."""
+        origin = self._code.tiles[tile]
+        slot: Slot | None = self._allocation.carriers.get(tile, (None, origin.slot))[1]
+        source = origin.source or (slot and (slot.first or slot.values[0]))
+        if source is None or source is tile or source not in self._code.tiles:
+            return tile, False
+        first, is_part = self._first(source)
+        return first, is_part or origin.kind is TileKind.WINDOW
+
+    def _overwriting(self, step: Step, tile: Var, spoilt: Var) -> Finding:
+        (first, is_part), name = self._first(tile), _quoted(tile, "this result")
+        if first is not self._first(spoilt)[0]:
+            needed = _quoted(spoilt, "a tile")
+            problem = f"PyPTO counts the buffer of {needed} as free, though it is still needed, and writes {name} there"
+            cure = f"Copy it straight after the loop or the branch that changes it, with `pl.mul({spoilt.name}, 1.0)`"
+            return step.stmt.loc.finding(
+                "miscompile.freed-buffer", problem, self._severity, cure=cure, recoverable=True
+            )
+        problem = f"here PyPTO writes {name} into the buffer of a tile that is still needed"
+        problem += f", the earlier value of {spoilt.name!r}" if spoilt.name else ""
+        loc, _ = self._allocation.carriers.get(tile, (step.stmt.loc, None))
+        return loc.finding(
+            "miscompile.shared-buffer", problem, "warning" if is_part else "error", cure=_COPY, recoverable=True
+        )
+
+    def body(self, lines: Collection[Loc]) -> Body:
+        """Each buffer that is misread through one of `lines` is a variable, which holds its bytes."""
+        self._lines, sizes = lines, dict[int, int]()
+        self._misread = {key: each for key, each in self._misread.items() if any(map(self._is_on, each))}
+        wanted = {self._addresses[tile] for _, tile in self._misread}
+        for tile, address in self._addresses.items():
+            sizes[address] = max(sizes.get(address, 0), tile.type.nbytes, math.prod(tile.type.shape))
+        loc, self._bytes = self._code.steps[0].stmt.loc, dict[int, Var]()
+        with self._builder.block() as body:
+            for address in wanted:
+                blank = self._builder.call(loc, "tile.create", [1, sizes[address]], DataType.UINT8)
+                self._bytes[address] = Var(blank.type)
+                body.append(Copy(loc, (self._bytes[address],), (blank,)))
+            self._write(self._code.steps)
+        return tuple(body)
+
+    def _is_on(self, finding: Finding) -> bool:
+        return (finding.file, finding.line) in self._lines
+
+    def _write(self, block: list[Step]) -> None:
+        if block and (kept := [(a, b) for a, b, finding in self._swaps.get(block[0], ()) if not self._is_on(finding)]):
+            block = reordered(self._as_written[block[0]], kept) + [each for each in block if each.stmt in self._moves]
+        for step in block:
+            if step.blocks:
+                self._write_control(step)
+                continue
+            misread = [tile for tile in uses(step.stmt) if (step, tile) in self._misread]
+            reread = {tile: self._reread(step.stmt.loc, tile, self._addresses[tile]) for tile in misread}
+            self._builder.body.append(substituted(step.stmt, reread))
+            for tile in filter(is_tile, step.given()):
+                is_written = self._code.tiles[tile].kind in (*_WRITTEN, TileKind.UPDATED)
+                if is_written and (held := self._bytes.get(self._addresses[tile])):
+                    written = self._builder.call(step.stmt.loc, "ir.overwritten", held, tile)
+                    self._builder.body.append(Copy(step.stmt.loc, (held,), (written,)))
+
+    def _reread(self, loc: Loc, tile: Var, address: int) -> Any:
+        origin = self._code.tiles[tile]
+        if origin.kind in (*_VIEWS, TileKind.ALIAS) and origin.step:
+            values = {origin.source: self._reread(loc, origin.source, address), tile: replace(tile)}
+            self._builder.body.append(substituted(origin.step.stmt, values))
+            return values[tile]
+        return self._builder.call(loc, "ir.reread", self._bytes[address], tile)
+
+    def _write_control(self, step: Step) -> None:
+        def copy(pairs: list[tuple[Any, Any]]) -> None:
+            self._builder.body.append(Copy(Loc("", 0), tuple(a for a, _ in pairs), tuple(b for _, b in pairs)))
+
+        carried = [slot for slot in step.slots if slot.carried]
+        copy([(slot.carried, slot.first) for slot in carried])
+        blocks: dict[str, Any] = {}
+        for number, name in enumerate(BODIES[type(step.stmt)]):
+            with self._builder.block() as body:
+                self._write(step.blocks[number])
+                copy([(slot.carried or slot.result, slot.values[number]) for slot in step.slots])
+            blocks[name] = tuple(body)
+        self._builder.body.append(replace(step.stmt, **blocks))
+        copy([(slot.result, slot.carried) for slot in carried])
+
+
+_COPY = "Where one tile is to have two names, give the second a copy, such as `pl.mul(tile, 1.0)`"
+
+
+def _joined(a: _State, b: _State) -> _State:
+    return a | b | {tile: a[tile] | b[tile] for tile in a.keys() & b.keys() if a[tile] is not b[tile]}
+
+
+def _swapped(passed: Step, moved: Step, tensor: Var) -> Finding:
+    other, loc = passed.stmt.loc, moved.stmt.loc
+    this, that = ("store to" if moved.writes else "read of"), ("store" if passed.writes else "read")
+    problem = f"inside a pl.pipeline PyPTO moves this {this} {tensor.name!r} above the {that} on line {other.line}"
+    code = "miscompile.pipelined-store" if moved.writes else "miscompile.pipelined-read"
+    problem += "" if moved.writes else ", so it gets the old value"
+    related = (Related(f"the {that}", *other),)
+    return loc.finding(code, problem, cure="Use pl.range for this loop", related=related, recoverable=True)

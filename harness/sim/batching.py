@@ -209,7 +209,7 @@ class _BatchFrame(dict[Any, Any]):
                 case nodes.Apply():
                     if meaning := self._code.meanings.get(stmt):
                         self._apply(stmt, meaning)
-                case nodes.Mark() | nodes.PythonStatement() | nodes.Rebinding():
+                case nodes.Mark() | nodes.PythonStatement() | nodes.Rebinding() | nodes.Naming():
                     pass
                 case nodes.Copy():
                     self._assigned.update(stmt.targets)

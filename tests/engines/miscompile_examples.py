@@ -22,6 +22,8 @@ REWRITES = {  # Pairs of a pattern and what replaces it.
     "miscompile.lost-store": [(r"add\(x, y\)", "add(x, y[:, :])")],
     "miscompile.shared-buffer": [("total = first", "total = pl.mul(first, 1.0)")],
     "miscompile.freed-buffer": [("( *)other = ", r"\1tile = pl.mul(tile, 1.0)\n\1other = ")],
+    "miscompile.lost-copy": [("total = more", "total = pl.mul(more, 1.0)")],
+    "miscompile.pipelined-store": [(r"pipeline\(4, stage=2\)", "range(4)")],
     "miscompile.pipelined-read": [(r"pipeline\(4, stage=2\)", "range(4)")],
 }
 
