@@ -66,7 +66,8 @@ class Summary:
         self.notes.update(getattr(report, "harness_notes", ()))
         for platform, count in facts.get("direct_calls", {}).items():
             self.direct_calls += count
-            self.targets[f"engine embedded, platform {platform}"] += count
+            engine = "pypto" if "pypto" in self.settings.engines.values() else "embedded"  # A process has one `pypto`.
+            self.targets[f"engine {engine}, platform {platform}"] += count
         for record in facts["cases"]:
             self.cases += 1
             self.scripts += "script" in record
