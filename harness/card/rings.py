@@ -143,15 +143,21 @@ class Rings:
             yield entry.finding(
                 "ring.writer-records", message, cure="No setting raises that: use a manual scope, or fewer tasks"
             )
-        (_, kind), ready = (self.ready.most_common(1) or [((0, ""), 0)])[0]
-        if ready > GRAPH_READY_QUEUE:
+        yield from self._overflowing(entry)
+
+    def _overflowing(self, entry: Loc) -> Iterator[Finding]:
+        """The tasks that wait for none are all queued before the first one runs. For the others it is up to timing."""
+        if crowded := [
+            (depth, -count, kind) for (depth, kind), count in self.ready.items() if count > GRAPH_READY_QUEUE
+        ]:
+            depth, _, kind = min(crowded)
+            is_certain = depth == 0 and self.sizes.has_fixed_queues
             message = (
-                f"{ready} {kind} tasks may be ready at once. Recent versions of {self.runtime} queue "
-                f"{GRAPH_READY_QUEUE} and fail past that (code 104)"
+                f"{self.ready[depth, kind]} {kind} tasks {'may be' if depth else 'are'} ready at once. In the runtime "
+                f"of PyPTO 2026-08, {self.runtime} queues {GRAPH_READY_QUEUE} and fails past that (code 104)"
             )
-            yield entry.finding(
-                "ring.ready-queue", message, "warning", cure="Give each task more work, or chain them by `deps`."
-            )
+            cure = "Give each task more work, or chain them by `deps`"
+            yield entry.finding("ring.ready-queue", message, "error" if is_certain else "warning", cure=cure)
 
     def _exhausted(self, number: int, ring: RingUse) -> Iterator[Finding]:
         name = self.runtime if self.whole_graph else f"ring {number} of {self.runtime}"

@@ -48,6 +48,7 @@ class RingSizes:
     heap: tuple[int, ...]
     dep_pool: tuple[int, ...]
     findings: tuple[Finding, ...]  # Warnings about variables that were ignored.
+    has_fixed_queues: bool  # Whether the ready queues of `host_build_graph` are known to have one size.
 
 
 def per_ring(key: str, setting: object) -> tuple[int, ...]:
@@ -98,4 +99,4 @@ def resolve_rings(config: RingSettings) -> RingSizes:
         sizes = tuple(first or second or rule.default for first, second in zip(own, ambient, strict=True))
         resolved.append(sizes[:1] * RING_COUNT if one_ring else sizes)
     task_window, heap, dep_pool = resolved
-    return RingSizes(task_window, heap, dep_pool, tuple(findings))
+    return RingSizes(task_window, heap, dep_pool, tuple(findings), not version.does("sized ready queues"))

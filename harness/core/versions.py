@@ -164,6 +164,7 @@ CHANGES: dict[str, tuple[Change, ...]] = {
         Behaviour("FP8E5M2 tensors", "the runtime takes tensors of FP8E5M2"),
         Behaviour("keyword-config", "RunConfig takes only keywords"),
         Behaviour("backend-is-target", "a RunConfig's backend_type chooses the architecture"),
+        Behaviour("sized ready queues", "host_build_graph sizes its ready queues for the graph"),
         Behaviour("no-ring-variables", "only RunConfig sizes the rings"),
         Behaviour("platform-matrix", "a test that takes test_runner or case_run runs on each listed platform"),
     ),

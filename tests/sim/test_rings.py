@@ -104,3 +104,9 @@ def test_fan_in_of_a_whole_graph(producers, fails):
 def test_the_ready_queue_warns(tasks, warns):
     ran = simulate("x: T", f"for i in pl.parallel({tasks}):\n    with AT):\n        pass", runtime=GRAPH)
     ran.found("ring", "ready at once", severity="warning") if warns else ran.clean()
+
+
+@pytest.mark.parametrize(("deps", "severity"), [("", "error"), ("first", "warning")])
+def test_a_queue_of_one_size_is_certain_to_overflow_only_with_tasks_that_wait_for_none(deps, severity):
+    body = f"with AT) as first:\n    pass\nfor i in pl.parallel(8193):\n    with AT, deps=[{deps}]):\n        pass"
+    simulate("x: T", body, runtime=GRAPH, pypto_version="2026-08").found("ring", "ready at once", severity=severity)
