@@ -9,14 +9,15 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from harness.card.cells import Cells
 from harness.card.graph import Agent, Graph, Task
-from harness.card.memory import Access, View
+from harness.card.memory import Access, AccessBatch, View
 from harness.card.values import Data
 
 _BRIEF_SEARCH = 24  # How many edges to follow for a question of order whose answer can only save time.
@@ -27,19 +28,36 @@ _SMALL = 64  # So few cells are quicker to go through as a list.
 class AccessIndex:
     """Of one log. `waited` says that the runtime made the task wait for the writers on record of what it accesses."""
 
-    def __init__(self, log: list[Access], graph: Graph) -> None:
+    def __init__(self, log: list[Any], graph: Graph, size: int) -> None:
+        """`size` is that of the buffer, in bytes."""
         self._log, self._graph = log, graph
-        self._watermark, self._map = _Watermark(log), _Map(log, log[0].view.buffer.data.nbytes)
+        self._watermark, self._map = _Watermark(log), _Map(log, size)
 
     def all_precede(self, task: Task, waited: bool) -> bool:
         """Whether it is quickly seen that `task` follows every access in the log that it could overlap."""
         log = self._log
         return log[-1].agent.task is not task and self._watermark.count(self._graph, task, waited) == len(log)
 
+    def surely_before(self, agent: Agent, windows: Sequence[tuple[Data, Data]], waited: bool) -> bool:
+        """Whether no entry that may share a byte with these windows is in no order with `agent`. It may be a batch."""
+        floor = self._watermark.count(self._graph, agent.task, waited)
+        if floor == len(self._log) or self._watermark.rest_is_by(agent, floor):
+            return True
+        self._map.catch_up(self._graph)
+        pending = self._map.under_each(windows)
+        seen = set(pending)
+        for number in pending:
+            if number >= floor:
+                if not self._graph.ordered(self._log[number].agent, agent):
+                    return False
+                pending += (below := [each for each in self._map.beneath.get(number, ()) if each not in seen])
+                seen.update(below)
+        return True
+
     def unordered(self, agent: Agent, view: View, waited: bool) -> Iterable[Access]:
         """The accesses that share a byte with `view` and are not before `agent`.
 
-        One is left out only if it is before another that is given.
+        One is left out only if it is before another that is given. The log must have no batches.
         """
         floor = self._watermark.count(self._graph, agent.task, waited)
         if floor == len(self._log) or self._watermark.rest_is_by(agent, floor):
@@ -139,18 +157,27 @@ class _Watermark:
 class _Map:
     """For each cell of a buffer, 1 + the number of the newest access to it. `beneath` has what each one covered up."""
 
-    def __init__(self, log: list[Access], size: int) -> None:
+    def __init__(self, log: list[Any], size: int) -> None:
         self._log, self._drawn = log, 0
         self._cells = Cells(size)
         self._asked: tuple[Data, Data, list[int]] | None = None  # The last window, its cells and their accesses.
         self._streak = 0  # The accesses from this number on are by one agent, and cover up no others.
         self.beneath: dict[int, list[int]] = {}
 
-    def newest(self, graph: Graph, agent: Agent, start: int, data: Data, floor: int) -> list[int]:
-        """The accesses from `floor` on that are the newest of some byte of `data`, less the latest of `agent`."""
+    def catch_up(self, graph: Graph) -> None:
         while self._drawn < len(self._log):
             self._draw(graph, self._drawn)
             self._drawn += 1
+
+    def under_each(self, windows: Sequence[tuple[Data, Data]]) -> list[int]:
+        """The entries that are the newest of some byte of these windows."""
+        self._asked = None
+        cells = np.concatenate([self._cells.under_each(*each).ravel() for each in windows])
+        return _distinct(cells, 0, len(self._log)) if np.count_nonzero(cells) else []
+
+    def newest(self, graph: Graph, agent: Agent, start: int, data: Data, floor: int) -> list[int]:
+        """The accesses from `floor` on that are the newest of some byte of `data`, less the latest of `agent`."""
+        self.catch_up(graph)
         cells = self._cells.under(start, data)
         ceiling = self._streak if self._log[-1].agent is agent else self._drawn
         touched = np.count_nonzero(cells)
@@ -164,14 +191,19 @@ class _Map:
     def _draw(self, graph: Graph, number: int) -> None:
         """Enter an access. One that it covers and follows is dropped, as whatever races with that races with it."""
         log = self._log
-        agent, start, data = log[number].agent, log[number].view.start, log[number].view.data
-        if self._asked and self._asked[0] is data:
-            _, cells, covered = self._asked
+        entry, agent = log[number], log[number].agent
+        if type(entry) is AccessBatch:
+            covered = self.under_each(entry.windows)
+            for starts, data in entry.windows:
+                self._cells.fill_each(starts, data, number + 1)
         else:
-            cells = self._cells.under(start, data)
-            covered = _distinct(cells, 0, number) if np.count_nonzero(cells) else []
-        self._asked = None
-        cells.fill(number + 1)
+            if self._asked and self._asked[0] is entry.view.data:
+                _, cells, covered = self._asked
+            else:
+                cells = self._cells.under(entry.view.start, entry.view.data)
+                covered = _distinct(cells, 0, number) if np.count_nonzero(cells) else []
+            self._asked = None
+            cells.fill(number + 1)
         if log[number - 1].agent is not agent:
             self._streak = number
         if not covered:
@@ -187,11 +219,17 @@ class _Map:
                 kept.append(old)
                 continue
             for below in self.beneath.get(old, ()):
-                if below not in seen and np.shares_memory(log[below].view.data, data):
+                if below not in seen and _may_overlap(log[below], entry):
                     seen.add(below)
                     covered.append(below)
         if kept:
             self.beneath[number], self._streak = kept, number + 1
+
+
+def _may_overlap(first: Access | AccessBatch, second: Access | AccessBatch) -> bool:
+    if isinstance(first, AccessBatch) or isinstance(second, AccessBatch):
+        return True
+    return np.shares_memory(first.view.data, second.view.data)
 
 
 def _distinct(cells: Data, floor: int, ceiling: int) -> list[int]:

@@ -9,15 +9,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import repeat
-from operator import mul
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from harness.card.memory import View
 from harness.card.undefined import OriginMap
-from harness.card.values import Data, Extents, Tracked, checked_box, corner
+from harness.card.values import Data, Extents, Tracked, checked_box, corner, embed, everywhere
 
 _LARGEST_INDEX = 1 << 31  # The product of two smaller integers fits in an index array.
 
@@ -32,17 +32,18 @@ class Varying:
     An array holds plain tiles of one layout, or NumPy scalars, or it is an *index array* of small integers or booleans.
     """
 
-    __slots__ = ("_array", "_each")
+    __slots__ = ("_array", "_bounds", "_each")
 
     def __init__(self, values: list[Any] | Data) -> None:
         self._each: list[Any] | None = values if isinstance(values, list) else None
         self._array: Any = None if type(values) is list else values  # False once the list is found to make no array.
+        self._bounds: tuple[int, int] | None = None
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._each or (self._array.tolist() if self._array.ndim == 1 else self._array))
 
     def __len__(self) -> int:
-        return len(self._array if self.is_stacked else self.each)
+        return len(self._each or self._array)
 
     @property
     def each(self) -> list[Any]:
@@ -57,20 +58,18 @@ class Varying:
     def array(self) -> Data | None:
         if self._array is None:
             self._array = _stacked(self.each)
-        return self._array if self.is_stacked else None
+        return None if self._array is False else self._array
 
-    def at(self, position: int) -> Any:
-        """The tile in one iteration."""
-        return self._array[position] if self._each is None and self.is_stacked else self.each[position]
-
-    def part(self, positions: slice) -> Data:
-        """The stack of the tiles in some neighbouring iterations. They must make an `array`."""
-        part: Data = self._array[positions]
-        return part
+    def bounds(self) -> tuple[int, int]:
+        """The least and the greatest of integers. For so few, Python is quicker than NumPy."""
+        if self._bounds is None:
+            each = self._each = self._each or self._array.tolist()
+            self._bounds = min(each), max(each)
+        return self._bounds
 
     def take(self, positions: Data) -> Any:
         """The value in some of the iterations."""
-        if self._each is None and self.is_stacked and is_row_major(self._array):
+        if type(self._array) is np.ndarray and is_row_major(self._array):
             return Varying(self._array[positions])
         each = self.each
         return varying([each[position] for position in positions.tolist()])
@@ -88,70 +87,114 @@ class Indices(Varying):
         return zip(*(column(part, self.size) for part in self.parts), strict=True)
 
 
+class Strided(NamedTuple):
+    """Windows of one layout in the memory of a buffer. Each starts at one of `starts`, in bytes."""
+
+    memory: Data
+    starts: Data
+    first: Data  # One that lies anywhere in it, and shows the layout.
+
+    def one(self, position: int) -> Data:
+        first = self.first
+        window: Data = np.ndarray(first.shape, first.dtype, self.memory, self.starts[position], first.strides)
+        return window
+
+    def gather(self, positions: slice = slice(None)) -> Data:
+        """A stack of copies, whose axes lie in memory in the same order."""
+        first, places = self.first, self.starts[positions] // self.first.itemsize
+        if is_row_major(first):
+            stack: Data = everywhere(self.memory, first.dtype, first.shape, first.strides)[places]
+            return stack
+        order = sorted(range(first.ndim), key=lambda axis: -first.strides[axis])
+        turned = first.transpose(order)
+        stack = everywhere(self.memory, first.dtype, turned.shape, turned.strides)[places]
+        return stack.transpose(0, *(order.index(axis) + 1 for axis in range(first.ndim)))
+
+    def scatter(self, tiles: Data | list[Data]) -> None:
+        first = self.first
+        windows = everywhere(self.memory, first.dtype, first.shape, first.strides)
+        places = self.starts // first.itemsize
+        for place, tile in zip(places, tiles, strict=True) if isinstance(tiles, list) else [(places, tiles)]:
+            windows[place] = tile
+
+
 class Lazy(Varying):
-    """Large plain tiles, which are made only when needed and a few at a time, so that they stay in the caches."""
+    """Large plain tiles, which are left where they lie in a buffer. They get this `dtype` when they are used."""
 
-    __slots__ = ("_size", "_stack", "_tile")
+    __slots__ = ("dtype", "source")
 
-    def __init__(self, tile: Callable[[int], Data], stack: Callable[[slice], Data], size: int) -> None:
-        self._each, self._array, self._tile, self._stack, self._size = None, None, tile, stack, size
+    def __init__(self, source: Strided, dtype: np.dtype[Any]) -> None:
+        self._each, self._array, self.source, self.dtype = None, None, source, dtype
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._each or map(self._tile, range(self._size)))
+        return iter(self._each or (self.source.one(n).astype(self.dtype, copy=False) for n in range(len(self))))
 
     def __len__(self) -> int:
-        return self._size
+        return len(self.source.starts)
 
     @property
     def array(self) -> Data:
         if self._array is None:
-            self._array = self._stack(slice(None))
+            self._array = self.source.gather().astype(self.dtype, copy=False)
         stack: Data = self._array
         return stack
 
-    def at(self, position: int) -> Data:
-        return self._tile(position)
+    def take(self, positions: Data) -> Any:
+        return Lazy(self.source._replace(starts=self.source.starts[positions]), self.dtype)
 
-    def part(self, positions: slice) -> Data:
-        return self._stack(positions)
+    def moved(self, move: Callable[[Data], Data]) -> Any:
+        """`move` takes a stack. If it gives a view, the tiles can still be left where they lie."""
+        memory, starts, first = self.source
+        if (stack := move(first[None])) is NotImplemented or not np.may_share_memory(stack, first):
+            return NotImplemented
+        if stack.size < first.size:
+            starts = starts + (stack.__array_interface__["data"][0] - first.__array_interface__["data"][0])
+        return Lazy(Strided(memory, starts, stack[0]), self.dtype)
 
-    def then(self, change: Callable[[Data], Data]) -> Lazy:
-        """`change` takes a stack, and gives one."""
-        return Lazy(lambda n: change(self._tile(n)[None])[0], lambda part: change(self._stack(part)), self._size)
+
+class Padded(Varying):
+    """Tiles of `shape` whose valid regions are `corners`, as `values.embed` makes them. They share `undef`."""
+
+    __slots__ = ("corners", "made", "origin", "shape", "undef")
+
+    def __init__(self, corners: Varying, shape: Extents, origin: int, undef: Data | None = None) -> None:
+        self._each, self._array = None, False
+        self.corners, self.shape, self.origin, self.undef = corners, shape, origin, undef
+        self.made: Callable[[], Iterator[Any]] | None = None  # Gives the tiles, if they have another layout.
+
+    def __iter__(self) -> Iterator[Any]:
+        undef = 0 if self.undef is None else self.undef
+        tiles = self.made() if self.made else (embed(each, undef, self.shape, self.origin) for each in self.corners)
+        return iter(self._each or tiles)
+
+    def __len__(self) -> int:
+        return len(self.corners)
 
 
 class Windows(Varying):
     """Windows of one shape that lie inside `view`, and start at `offsets`."""
 
-    __slots__ = ("offsets", "shape", "view")
+    __slots__ = ("offsets", "shape", "source", "view")
 
-    def __init__(self, view: View, offsets: Indices, shape: Extents) -> None:
+    def __init__(self, view: View, offsets: Indices, shape: Extents, starts: Data) -> None:
         self._each, self._array, self.view, self.offsets, self.shape = None, False, view, offsets, shape
+        self.source = Strided(view.buffer.data, starts, view.data[corner(shape)])
 
     def __iter__(self) -> Iterator[Any]:
         self._each = self._each or [self.view.window(at, self.shape) for at in self.offsets]
         return iter(self._each)
 
-    def _starts(self) -> Data:
-        """In bytes from the start of the buffer."""
-        starts: Any = sum(map(mul, arrays(self.offsets.parts) or (), self.view.data.strides), self.view.start)
-        return np.asarray(starts)
-
     def are_defined(self) -> bool:
         if not isinstance(undef := self.view.buffer.undef, OriginMap):
             return not undef
-        return undef.are_defined(self._starts(), self.view.data[corner(self.shape)])
+        return undef.are_defined(self.source.starts, self.source.first)
 
     def tiles(self) -> Varying:
         """What they hold. Small windows are copied into a stack, and large ones are left where they lie."""
-        data, memory, size = self.view.data, self.view.buffer.data, self.view.data.itemsize
-        reach = sum((extent - 1) * stride for extent, stride in zip(self.shape, data.strides, strict=True))
-        extents = (memory.nbytes - reach) // size, *self.shape  # A window at every element of the buffer.
-        every: Data = np.ndarray(extents, data.dtype, memory, 0, (size, *data.strides))
-        places = self._starts() // size
-        if math.prod(self.shape) * size <= _LARGEST_GATHERED:
-            return Varying(every[places])
-        return Lazy(lambda n: every[places[n]], lambda part: every[places[part]], len(places))
+        source = self.source
+        return (
+            Varying(source.gather()) if source.first.nbytes <= _LARGEST_GATHERED else Lazy(source, source.first.dtype)
+        )
 
 
 def windows(view: Any, at: Any, shape: Any) -> Any:
@@ -160,17 +203,25 @@ def windows(view: Any, at: Any, shape: Any) -> Any:
         return view
     if type(view) is not View or view.valid or type(at) is not Indices or type(shape) is not tuple:
         return NotImplemented
-    if (offsets := arrays(at.parts)) is None or not is_row_major(view.data) or view.start % view.data.itemsize:
+    data, fixed, varied = view.data, view.start, None
+    if fixed % data.itemsize or not is_row_major(data):
         return NotImplemented
-    for offset, extent, limit in zip(offsets, shape, view.data.shape, strict=True):
-        low, high = (offset, offset) if type(offset) is int else (offset.min(), offset.max())
+    for offset, extent, limit, stride in zip(at.parts, shape, data.shape, data.strides, strict=True):
+        if type(offset) is int:
+            low, high, fixed = offset, offset, fixed + offset * stride
+        elif type(offset) is Varying and (array := offset.array) is not None:
+            (low, high), varied = offset.bounds(), array * stride if varied is None else varied + array * stride
+        else:
+            return NotImplemented
         if low < 0 or not 0 < extent <= limit - high:
             return NotImplemented
-    return Windows(view, at, shape)
+    return NotImplemented if varied is None else Windows(view, at, shape, varied + fixed)
 
 
 def is_row_major(data: Data) -> bool:
     """Whether a copy of it, or a result that is computed from it, lies in memory row after row."""
+    if data.flags.c_contiguous:
+        return True
     steps = [stride for stride, extent in zip(data.strides, data.shape, strict=True) if extent > 1]
     return steps == sorted(steps, reverse=True) and 0 not in steps
 
@@ -202,7 +253,8 @@ def column(value: Any, size: int) -> Iterable[Any]:
 
 def indices(parts: list[Any], size: int) -> Any:
     """A list of scalars as an op takes it. Often one that may vary, such as a valid extent, is the same in a batch."""
-    parts = [varying(each.each) if type(each) is Varying and each.each[0] == each.each[-1] else each for each in parts]
+    if Varying in map(type, parts):
+        parts = [varying(x.each) if type(x) is Varying and x.each[0] == x.each[-1] else x for x in parts]
     return Indices(parts, size) if Varying in map(type, parts) else tuple(parts)
 
 
@@ -245,8 +297,8 @@ def on_integers(compute: Callable[..., Data], limit: int | None = None) -> Form:
     def form(_: object, *inputs: Any) -> Any:
         if (given := arrays(inputs)) is None:
             return NotImplemented
-        result = compute(*given)
-        return Varying(result) if limit is None or np.maximum.reduce(np.abs(result)) < most else NotImplemented
+        result = Varying(compute(*given))
+        return result if limit is None or (-most < result.bounds()[0] and result.bounds()[1] < most) else NotImplemented
 
     return form
 
@@ -271,12 +323,26 @@ def on_stack(move: Callable[..., Data]) -> Form:
     def form(_: object, tile: Any, *others: Any) -> Any:
         if not isinstance(tile, Varying) or any(isinstance(each, Varying) for each in others):
             return NotImplemented
-        if tile.is_stacked:
-            result = move(tile.array, *others)
-            return result if result is NotImplemented else Varying(result)
-        if type(tile) is not Lazy or move(tile.part(slice(1)), *others) is NotImplemented:
+        if type(tile) is Lazy and (moved := tile.moved(lambda stack: move(stack, *others))) is not NotImplemented:
+            return moved
+        result = move(tile.array, *others) if tile.is_stacked else NotImplemented
+        return result if result is NotImplemented else Varying(result)
+
+    return form
+
+
+def transposing(order: Sequence[int], transpose: Callable[[Any], Any]) -> Form:
+    """`transpose` is the op's meaning for one tile."""
+    whole = on_stack(lambda stack: stack.transpose(0, *(axis + 1 for axis in order)))
+
+    def form(batch: object, tile: Any) -> Any:
+        if type(tile) is not Padded or tile.undef is not None:
+            return whole(batch, tile)
+        if (corners := whole(batch, tile.corners)) is NotImplemented:
             return NotImplemented
-        return tile.then(lambda stack: move(stack, *others))
+        turned = Padded(corners, tuple(tile.shape[axis] for axis in order), tile.origin)
+        turned.made = partial(map, transpose, tile)
+        return turned
 
     return form
 

@@ -4,12 +4,12 @@ Cells are as large as the windows so far allow, so a buffer that is handled in t
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 import numpy as np
 
-from harness.card.values import Data, Extents
+from harness.card.values import Data, Extents, everywhere
 
 
 @lru_cache(maxsize=4096)
@@ -25,6 +25,22 @@ def _stretches(shape: Extents, strides: Extents, itemsize: int) -> tuple[int, li
             extents.append(extent)
             steps.append(stride)
     return length, extents[::-1], steps[::-1]
+
+
+def are_disjoint(windows: Iterable[tuple[Data, Data]]) -> bool:
+    """Whether no byte is in two of them. Each pair has several starts, and a window like those that start there."""
+    firsts, lengths = [], []
+    for starts, data in windows:
+        length, extents, steps = _stretches(data.shape, data.strides, data.itemsize)
+        for extent, step in zip(extents, steps, strict=True):
+            starts = np.add.outer(starts, np.arange(0, extent * step, step))
+        firsts.append(starts.ravel())
+        lengths.append(length)
+    begins = np.concatenate(firsts)
+    ends = begins + np.repeat(lengths, [len(each) for each in firsts])
+    begins.sort()
+    ends.sort()
+    return not np.count_nonzero(begins[1:] < ends[:-1])
 
 
 class Cells:
@@ -53,11 +69,16 @@ class Cells:
 
     def under_each(self, starts: Data, data: Data) -> Data:
         """A copy of the cells of the windows like `data` at each of `starts`."""
-        shape, strides = self._layout(int(np.gcd.reduce(starts)), *_stretches(data.shape, data.strides, data.itemsize))
-        reach = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
-        every: Data = np.ndarray(((self.numbers.nbytes - reach) // 4, *shape), np.int32, self.numbers, 0, (4, *strides))
-        cells: Data = every[starts // self.grain]
+        cells: Data = self._everywhere(starts, data)[starts // self.grain]
         return cells
+
+    def fill_each(self, starts: Data, data: Data, number: int) -> None:
+        self._everywhere(starts, data)[starts // self.grain] = number
+
+    def _everywhere(self, starts: Data, data: Data) -> Data:
+        """For each cell, those of a window like `data` that starts there."""
+        shape, strides = self._layout(math.gcd(*starts.tolist()), *_stretches(data.shape, data.strides, data.itemsize))
+        return everywhere(self.numbers, self.numbers.dtype, shape, strides)
 
     def by_row(self, start: int, data: Data) -> Data:
         """The cells of a window whose rows are contiguous: its own axes, but with cells along the last."""
@@ -79,5 +100,6 @@ class Cells:
         """Cells that hold 0 are not written, so the untouched part of a large buffer takes no memory."""
         old = self.numbers[:, None]
         finer = np.zeros((len(old), self.grain // grain), np.int32)
-        np.copyto(finer, old, where=old != 0)
+        if (held := np.flatnonzero(old)).size:
+            finer[held] = old[held]
         self.grain, self.numbers, self._layouts = grain, finer.reshape(-1), {}

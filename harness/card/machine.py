@@ -307,9 +307,9 @@ class Machine:
         after: set[Task] = set()
         edges.look_up(self.graph, [view], (), after)
         history = view.buffer.history
-        if after and history and history.log("read"):
+        if after and history and history.logs["read"]:
             host = Agent(self._host or self.graph.task(set()))
-            reads = self.detector.index(history, "read").unordered(host, view, waited=False)
+            reads = self.detector.rivals(history, "read", host, view, waited=False)
             after.update(read.agent.task for read in reads)
         self._wait_on_host(view, after)
 

@@ -22,6 +22,7 @@ from harness.card.values import (
     Partial,
     TileValue,
     check_box,
+    reach,
     repeated,
     show_box,
     unbroadcast,
@@ -79,6 +80,19 @@ class Access:
         return self.site, self.view.start, self.view.data.shape, self.view.data.strides
 
 
+@dataclass(slots=True, eq=False)
+class AccessBatch:
+    """All the reads, or all the writes, that a batch makes of one buffer, as one entry of its log.
+
+    It can only show that another access races with none of them. For a closer look it is replaced by `each()`.
+    """
+
+    agent: Agent  # If they are by several blocks, one of the same task that is none of its blocks.
+    windows: list[tuple[Data, Data]]  # Where several start in the buffer, and one that is like them.
+    on_record: bool
+    each: Callable[[], list[Access]]  # In the order in which the iterations make them one by one.
+
+
 AddOrder = tuple[Access, Access]  # Two atomic adds in no fixed order, which give other bits if they are swapped.
 
 
@@ -86,11 +100,12 @@ class History:
     """The accesses to one buffer, and what the race detector knows of them."""
 
     __slots__ = (
-        "batched_reads",
+        "has_batches",
         "indexes",
         "logs",
         "readable",
         "reader",
+        "size",
         "sound",
         "storer",
         "streak",
@@ -99,9 +114,10 @@ class History:
         "writes_before_add",
     )
 
-    def __init__(self) -> None:
-        self.logs: dict[AccessKind, list[Access]] = {"read": [], "write": [], "add": [], "line": []}
-        self.batched_reads: list[Callable[[], list[Access]]] = []  # Each gives the reads of a batch, which `log` adds.
+    def __init__(self, size: int) -> None:
+        self.size = size  # Of the buffer, in bytes.
+        self.logs: dict[AccessKind, list[Any]] = {"read": [], "write": [], "add": [], "line": []}
+        self.has_batches: dict[AccessKind, bool] = {}  # A log whose batches have been replaced takes no more.
         self.indexes: dict[AccessKind, Any] = {}  # Of those logs: see `access_index`.
         self.storer: Agent | None = None  # An agent that follows all the stores, or `races.SEVERAL`.
         self.reader: Agent | None = None  # Likewise for the reads.
@@ -113,33 +129,51 @@ class History:
         self.writes_before_add: list[int] = []  # How long the log of writes was at each add.
 
     def log(self, kind: AccessKind) -> list[Access]:
-        """The reads of a batch are written out only when some store has to be compared with them."""
-        if kind == "read" and self.batched_reads:
-            batches, self.batched_reads = self.batched_reads, []
-            for batch in batches:
-                for access in batch():
-                    self.add_read(access)
-        return self.logs[kind]
+        """With each batch replaced by its accesses."""
+        log = self.logs[kind]
+        if self.has_batches.get(kind):
+            entries, self.has_batches[kind], self.sound = log.copy(), False, None
+            log.clear()
+            self.indexes.pop(kind, None)
+            for entry in entries:
+                for access in entry.each() if type(entry) is AccessBatch else [entry]:
+                    self.add(access)
+        return log
 
-    def add_read(self, access: Access) -> None:
-        """A loop that polls would log the same reads without end. What races with a repeat races with the first."""
-        if 0 < len(self.batched_reads) < LONG_STREAK:  # They come before it.
-            self.batched_reads.append(lambda: [access])
-            return
-        log, agent = self.log("read"), access.agent
-        if len(log) >= LONG_STREAK and log[-LONG_STREAK].agent is agent:
-            if self.streak[0] is not agent:
-                self.streak = agent, set()
-            if (place := access.place) in self.streak[1]:
-                return
-            self.streak[1].add(place)
+    def add(self, access: Access) -> bool:
+        """Whether it was logged. A loop that polls would log the same accesses without end, and so a repeat is not."""
+        log, agent = self.logs[access.kind], access.agent
+        if len(log) >= LONG_STREAK and log[-LONG_STREAK].agent is agent and self._is_repeat(access):
+            return False
         log.append(access)
+        return True
+
+    def _is_repeat(self, access: Access) -> bool:
+        """What races with a repeat races with the first. Only the newest store counts, for `last_store`."""
+        log, agent = self.log(access.kind), access.agent
+        if len(log) < LONG_STREAK or log[-LONG_STREAK].agent is not agent:
+            return False
+        if access.kind != "read":
+            return log[-1].place == access.place
+        if self.streak[0] is not agent:
+            self.streak = agent, set()
+        is_known = access.place in self.streak[1]
+        self.streak[1].add(access.place)
+        return is_known
+
+    def takes_batch(self, kind: AccessKind, agent: Agent) -> bool:
+        log = self.logs[kind]
+        return self.has_batches.get(kind, True) and (len(log) < LONG_STREAK or log[-LONG_STREAK].agent is not agent)
+
+    def add_batch(self, kind: AccessKind, batch: AccessBatch) -> None:
+        self.logs[kind].append(batch)
+        self.has_batches[kind], self.sound = True, None
 
     def forget(self, stores: bool) -> None:
         """Drop the reads, and perhaps the `stores` too. Each holds the buffer, which holds this history."""
         for kind in self.logs if stores else ["read"]:
             self.logs[kind].clear()  # type: ignore[index]
-        self.batched_reads, self.indexes, self.streak, self.sound = [], {}, (None, set()), None
+        self.indexes, self.streak, self.sound = {}, (None, set()), None
 
     def last_store(self, data: Data) -> Access | None:
         """The write or the add that touched `data` last in this run."""
@@ -147,10 +181,10 @@ class History:
         def newest(log: list[Access]) -> int:
             return next((n for n in reversed(range(len(log))) if np.shares_memory(log[n].view.data, data)), -1)
 
-        write, add = newest(self.logs["write"]), newest(self.logs["add"])
+        write, add = newest(self.log("write")), newest(self.logs["add"])
         if add >= 0 and self.writes_before_add[add] > write:
-            return self.logs["add"][add]
-        return self.logs["write"][write] if write >= 0 else None
+            return self.log("add")[add]
+        return self.log("write")[write] if write >= 0 else None
 
 
 class Detector(Protocol):
@@ -189,7 +223,7 @@ class Buffer:
         self.name = name
         self.data = data
         self.undef: int | OriginMap | None = undef
-        self.history = History() if writable else None  # What nothing writes takes part in no race.
+        self.history = History(data.nbytes) if writable else None  # What nothing writes takes part in no race.
         self.producer: Task | None = None
         self.records: Records | None = None
         self.owner: Task | None = None
@@ -205,6 +239,12 @@ class Buffer:
         """All that lies in the same cache line as this byte."""
         start = address - address % CACHE_LINE
         return self.bytes_between(start, start + CACHE_LINE)
+
+    def define_each(self, starts: Data, data: Data) -> None:
+        """The windows like `data` at each of `starts` have been stored. They share no byte."""
+        if self.undef is not None:
+            self.origin_map().define_each(starts, data)
+            self.undef = self.undef if self.origin_map().undefined_bytes else None
 
     def origin_map(self) -> OriginMap:
         if not isinstance(self.undef, OriginMap):
@@ -254,8 +294,7 @@ class View:
 
     def span(self) -> tuple[int, int]:
         """From its first byte to the end of its last."""
-        reach = sum((extent - 1) * stride for extent, stride in zip(self.data.shape, self.data.strides, strict=True))
-        return self.start, self.start + reach + self.data.itemsize
+        return self.start, self.start + reach(self.data.shape, self.data.strides) + self.data.itemsize
 
     def on_host(self) -> View:
         """A card of several works in a copy of a part of the host's tensor. This is the same part of that tensor."""

@@ -1,106 +1,246 @@
-"""The matrix products of a batch. Each iteration keeps its own product, as a larger one would sum in another order.
+"""Matrix products, of one iteration and of a batch.
 
-Small products are made a few at a time, as stacks. Large ones wait until their accumulator is used. Each iteration then
-makes all of its own in a row, so that its accumulator and its rows of the weights stay in the processor's caches.
-Either way, the run's threads share out the work.
+BLAS sums in an order that depends on the shapes and on which operands are transposed, and on nothing else. So a batch
+keeps each product apart, and makes the very call of BLAS that one iteration makes. It saves all the work around those.
+
+A chain of products into one accumulator waits until that is used. The chain's windows of the weights are then converted
+in one pass, and multiplied by one call of NumPy, which is long enough for the run's threads to work side by side.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.card.batch import Form, Lazy, Varying, arrays
+from harness.card.batch import Form, Lazy, Padded, Strided, Varying
 from harness.card.speculation import Speculation
 from harness.card.threads import Threads
-from harness.card.values import Data, Extents, Overlay, Poison, settle
+from harness.card.values import Data, Extents, Partial, Poison, reach, unbroadcast
 
-SMALL = 16384  # Elements of a right operand.
-_STACKED = 6 * SMALL  # Elements of the small right operands that are converted in one go.
+_EXACT_DEPTH = 1024  # FP32 holds every sum of this many products of INT8.
+_FEW_ROWS = 16  # With no more on the left, much of the time goes into packing a large, transposed right operand.
+_LARGE = 16384  # Elements of such an operand.
 _PACKING = 16  # Converting and packing the right operand costs as much as this many more rows on the left.
-_WORTH_A_THREAD = 1 << 20  # Multiplications. Between smaller products, threads mostly wait for the interpreter's lock.
+_WORTH_A_CALL, _WORTH_A_THREAD = 1 << 22, 1 << 24  # Multiplications. Iterations with fewer share a call of NumPy.
+_MOST_CONVERTED = 1 << 20  # Elements of the right operands of one run.
 _LONGEST_CHAIN = 64  # Products that may wait, each holding its operands.
 
-Step = Callable[[int, Any], Any]  # Takes an iteration and its accumulator, and gives that after one more product.
+
+def multiply_floats(a: Data, b: Data) -> Data:
+    dtype = np.float64 if a.itemsize == 8 else np.float32  # FP64 comes only from a wide run.
+    return np.ascontiguousarray(_contract(np.ascontiguousarray(a, dtype), _packed(b, dtype)))
+
+
+def multiply_integers(a: Data, b: Data) -> Data:
+    """They go through floats, which is far quicker than NumPy's integer product."""
+    if a.shape[-1] <= _EXACT_DEPTH:
+        return multiply_floats(a, b).astype(np.int32)
+    half = a.shape[-1] // 2
+    first, second = (a[..., :half], b[..., :half, :]), (a[..., half:], b[..., half:, :])
+    total: Data = multiply_integers(*first) + multiply_integers(*second)
+    return total
+
+
+def _packed(operand: Data, dtype: type[np.floating[Any]]) -> Data:
+    """With no gaps, and its axes in the same order. To copy and then convert is quicker than to convert row by row."""
+    has_gaps = not operand.flags.forc and reach(operand.shape, operand.strides) != operand.nbytes - operand.itemsize
+    return (operand.copy("K") if has_gaps else operand).astype(dtype, copy=False)
+
+
+def _contract(a: Data, b: Data) -> Data:
+    """For stacks, NumPy makes the same call of BLAS for each pair of matrices."""
+    if np.may_share_memory(a, b):  # BLAS would multiply a tile by its own transpose in another order.
+        a = a.copy()
+    is_turned = a.shape[-2] <= _FEW_ROWS and b.strides[-2] < b.strides[-1] and b.shape[-2] * b.shape[-1] > _LARGE
+    product: Data = (b.swapaxes(-1, -2) @ a.swapaxes(-1, -2)).swapaxes(-1, -2) if is_turned else a @ b
+    return product
+
+
+class _Step(NamedTuple):
+    """One product of each iteration. An operand is a stack with one matrix for each, or with one for all."""
+
+    left: Data | Lazy
+    right: Data | Lazy
+
+
+class _Run:
+    """Products that follow each other in a chain, and whose right operands are windows at even distances."""
+
+    def __init__(self, steps: Sequence[_Step], distance: int, dtype: type[np.floating[Any]]) -> None:
+        self._dtype, self._lefts, right = dtype, [each.left for each in steps], steps[0].right
+        is_shared = all(isinstance(each, np.ndarray) and len(each) == 1 for each in self._lefts)
+        self._shared_left = self._left_stack(slice(None)) if is_shared else None
+        if isinstance(right, Lazy):
+            memory, starts, one = right.source
+            chain: Data = np.ndarray((len(steps), *one.shape), one.dtype, memory, starts[0], (distance, *one.strides))
+            self._right: Data | Lazy = Lazy(Strided(memory, starts, chain), right.dtype)
+        else:
+            self._right = (_packed(right, dtype) if len(right) == 1 else right)[:, None]
+
+    def _left_stack(self, part: slice) -> Data:
+        lefts = [_some(each, part) for each in self._lefts]
+        stack = np.empty((max(map(len, lefts)), len(lefts), *lefts[0].shape[1:]), self._dtype)
+        for step, each in enumerate(lefts):
+            stack[:, step] = each
+        return stack
+
+    def products(self, part: slice) -> Data:
+        """By iteration and by step."""
+        left = self._left_stack(part) if self._shared_left is None else self._shared_left
+        return _contract(left, _packed(_some(self._right, part), self._dtype))
+
+
+def _some(operand: Data | Lazy, part: slice) -> Data:
+    if isinstance(operand, np.ndarray):
+        return operand if len(operand) == 1 else operand[part]
+    return operand.source.one(part.start)[None] if part.stop == part.start + 1 else operand.source.gather(part)
+
+
+def _runs(steps: Sequence[_Step], dtype: type[np.floating[Any]]) -> Iterator[_Run]:
+    run, distance, longest = [steps[0]], 0, _MOST_CONVERTED // _first(steps[0].right).size
+    for step in steps[1:]:
+        gap = _distance(run[-1], step)
+        if gap <= 0 or distance not in (0, gap) or len(run) >= longest:
+            yield _Run(run, distance, dtype)
+            run, gap = [], 0
+        run, distance = [*run, step], gap
+    yield _Run(run, distance, dtype)
+
+
+def _distance(earlier: _Step, later: _Step) -> int:
+    """How many bytes the right operand moves on. 0 unless that is all that differs, and the same in each iteration."""
+    assert isinstance(earlier.right, Lazy) and isinstance(later.right, Lazy)
+    (memory, starts, first), other = earlier.right.source, later.right.source
+    if other.memory is not memory or (first.dtype, first.strides) != (other.first.dtype, other.first.strides):
+        return 0
+    gaps: set[int] = set((other.starts - starts).tolist())
+    return gaps.pop() if len(gaps) == 1 else 0
 
 
 class Accumulators(Varying):
-    """What `steps` make of `start` in each iteration. It is computed when it is first needed."""
+    """`start` and the products of `steps`, summed in that order. They are computed when they are first needed."""
 
-    __slots__ = ("_size", "_threads", "start", "steps")
+    __slots__ = ("_size", "_threads", "dtype", "shape", "start", "steps")
 
-    def __init__(self, start: Any, steps: list[Step], size: int, threads: Threads | None) -> None:
-        self._each, self._array, self._size, self._threads = None, None, size, threads
-        self.start, self.steps = start, steps
+    is_stacked = True
+
+    def __init__(self, batch: Speculation, shape: Extents, dtype: Any, start: Data | None, steps: list[_Step]) -> None:
+        self._each, self._array, self._size, self._threads = None, None, batch.group.size, batch.threads
+        self.shape, self.dtype, self.start, self.steps = shape, dtype, start, steps
 
     def __iter__(self) -> Iterator[Any]:
-        if self._each is None:
-            self._each = (self._threads or Threads(1)).map(self._accumulate, self._size)
-            self.start, self.steps = None, []
-        return iter(self._each)
+        return iter(self.array)
 
     def __len__(self) -> int:
         return self._size
 
-    def _accumulate(self, position: int) -> Any:
-        tile = _at(self.start, position)
-        for step in self.steps:
-            tile = step(position, tile)
-        return tile
+    @property
+    def array(self) -> Data:
+        if self.steps:
+            self._array, self.start, self.steps = self._compute().reshape(-1, *self.shape), None, []
+        stack: Data = self._array
+        return stack
+
+    def take(self, positions: Data) -> Any:
+        return Varying(self.array[positions])
+
+    def takes(self, step: _Step) -> bool:
+        """Whether the chain can go on with this product."""
+        is_open = 0 < len(self.steps) < _LONGEST_CHAIN and isinstance(step.right, Lazy)
+        return is_open and _first(self.steps[0].right).shape == _first(step.right).shape
+
+    def _compute(self) -> Data:
+        (*_, rows, columns), dtype = self.shape, self.dtype
+        runs = list(_runs(self.steps, np.float64 if dtype is np.float64 else np.float32))
+        work = _first(self.steps[0].right).size * len(self.steps) * (rows + _PACKING)  # Of one iteration.
+        threads = self._threads if work * self._size >= _WORTH_A_THREAD else Threads(1)
+        together = max(1, _WORTH_A_CALL * len(runs) // work)
+        result = np.empty((self._size, rows, columns), dtype)
+
+        def compute(number: int) -> None:
+            part = slice(number * together, min((number + 1) * together, self._size))
+            total = None if self.start is None else _some(self.start, part).reshape(-1, rows, columns)
+            for run in runs:
+                products = run.products(part).astype(dtype, copy=False)
+                if total is not None:
+                    products = products if len(products) >= len(total) else products.repeat(len(total), 0)
+                    np.add(total, products[:, 0], out=products[:, 0])
+                total = np.add.reduce(products, 1, dtype, initial=None) if products.shape[1] > 1 else products[:, 0]
+            result[part] = total
+
+        threads.map(compute, -(-self._size // together))
+        return result
 
 
-def packed(operand: Data, dtype: type[np.floating[Any]]) -> Data:
-    """With no gaps, so that the bits of a product do not depend on whether its operand was copied out of a tensor."""
-    if not (operand.flags.forc or operand.swapaxes(-1, -2).flags.c_contiguous):
-        operand = operand.copy("K")  # Copying and then converting is twice as quick as converting row by row.
-    return operand.astype(dtype, copy=False)
+def multiplying(shape: Extents, depth: int, is_float: bool, origin: int) -> Form | None:
+    """The batched form of a product, whose inputs are its operands, its addend and whether to leave that out.
 
-
-def multiplying(general: Form, plain: Form, left_shape: Extents, right_shape: Extents) -> Form:
-    """The batched form of a product, whose inputs are its operands, its addend and whether to leave that out."""
-    size = math.prod(right_shape)
-    work = size * (left_shape[-2] + _PACKING)
-    together = _STACKED // size if len(left_shape) == len(right_shape) == 2 and size <= SMALL else 0
+    There is none for several matrices at once, nor where NumPy would not call BLAS for two matrices.
+    """
+    if set(shape[:-2]) - {1} or depth == 1 or (depth > _EXACT_DEPTH and not is_float):
+        return None
 
     def form(batch: Speculation, left: Any, right: Any, addend: Any, fresh: Any) -> Any:
-        if isinstance(fresh, Varying | Poison) or not (isinstance(left, Varying) or isinstance(right, Varying)):
+        if isinstance(fresh, Varying | Poison):
             return NotImplemented
-        count, left, right = batch.group.size, _operand(left), _operand(right)
-        if together and all(type(each) is Lazy or arrays([each]) for each in (left, right, addend)):
-
-            def stack(number: int) -> Any:
-                some = slice(number * together, (number + 1) * together)
-                return plain(*[x.part(some) if isinstance(x, Varying) else x for x in (left, right, addend)], fresh)
-
-            threads = batch.threads if work * count >= 4 * _WORTH_A_THREAD else Threads(1)
-            stacks = threads.map(stack, -(-count // together))
-            return Varying(np.concatenate(stacks) if stacks[1:] else stacks[0])
-
-        def step(position: int, accumulator: Any) -> Any:
-            return general(_at(left, position), _at(right, position), accumulator, fresh)
-
-        goes_on = type(addend) is Accumulators and 0 < len(addend.steps) < _LONGEST_CHAIN
-        start, steps = (addend.start, addend.steps) if goes_on else (_ready(addend), [])
-        return Accumulators(start, [*steps, step], count, batch.threads if work >= _WORTH_A_THREAD else None)
+        (left, undef), (right, spoilt) = _valid_part(left), _valid_part(right)
+        step = _Step(_matrices(left), _matrices(right))
+        if step.left is None or step.right is None or spoilt is not None:
+            return NotImplemented
+        (rows, across), (down, columns) = _first(step.left).shape, _first(step.right).shape
+        if min(rows, columns) == 1 or not across == down == depth:
+            return NotImplemented
+        valid = *shape[:-2], rows, columns
+        dtype: Any = np.int32 if not is_float else np.float64 if step.left.dtype.itemsize == 8 else np.float32
+        padding, start, steps = origin, None, [step]
+        if addend is not None and not fresh:
+            if valid != shape and type(addend) is not Padded:
+                return NotImplemented
+            padding, (addend, earlier) = getattr(addend, "origin", origin), _valid_part(addend)
+            undef = earlier if undef is None else undef if earlier is None else np.maximum(undef, earlier)
+            if type(addend) is Accumulators and (addend.shape, addend.dtype) == (valid, dtype) and addend.takes(step):
+                start, steps = addend.start, [*addend.steps, step]
+            elif (start := _stack(addend)) is None or (start.shape[1:], start.dtype) != (valid, dtype):
+                return NotImplemented
+        chain = Accumulators(batch, valid, dtype, start, steps)
+        # Small operands are in the caches now, so nothing is gained by waiting.
+        sums = chain if isinstance(step.right, Lazy) else Varying(chain.array)
+        return sums if valid == shape and undef is None else Padded(sums, shape, padding, undef)
 
     return form
 
 
-def _at(tile: Any, position: int) -> Any:
-    return tile.at(position) if isinstance(tile, Varying) else tile
+def _first(operand: Data | Lazy) -> Data:
+    first: Data = operand.source.first if isinstance(operand, Lazy) else operand[0]
+    return first
 
 
-def _ready(tile: Any) -> Any:
-    """Whatever is made on first use is made now, and not by several threads at once."""
-    if type(tile) is Accumulators:
-        return Varying(tile.each)
-    return settle(tile.data, tile.valid, tile.undef) if type(tile) is Overlay else tile
+def _valid_part(tile: Any) -> tuple[Any, Data | None]:
+    """Its valid region, and the origin of each row of that, if some are undefined throughout. Else the tile itself."""
+    if type(tile) is Padded:
+        return tile.corners, tile.undef
+    if not isinstance(tile, Partial):
+        return tile, None
+    data, undef = tile.corner()
+    if tile.is_only_padded or not np.count_nonzero(undef := unbroadcast(undef)):
+        return data, None
+    return (data, undef.reshape(-1, 1)) if undef.shape[-1] == 1 else (tile, None)
 
 
-def _operand(tile: Any) -> Any:
-    """One that the iterations share is converted only once."""
-    tile = _ready(tile)
-    return packed(tile, np.float32) if type(tile) is np.ndarray and tile.itemsize < 4 else tile
+def _stack(tile: Any) -> Data | None:
+    return tile.array if isinstance(tile, Varying) else tile[None] if type(tile) is np.ndarray else None
+
+
+def _matrices(tile: Any) -> Any:
+    """An operand of a step, with no axes of 1 before its rows. None unless its rows or its columns are contiguous."""
+    one: Any
+    if type(tile) is Lazy:
+        memory, starts, one = tile.source
+        operand: Any = Lazy(Strided(memory, starts, one := one.reshape(one.shape[-2:])), tile.dtype)
+    elif (one := _stack(tile)) is None:
+        return None
+    else:
+        operand = one = one.reshape(-1, *one.shape[-2:])
+    return operand if min(one.strides[-2:]) == one.itemsize < max(one.strides[-2:]) else None

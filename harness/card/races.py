@@ -5,8 +5,7 @@ The order in which accesses happen in this run is never trusted: only `Graph.ord
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import islice
 
@@ -14,14 +13,13 @@ import numpy as np
 
 from harness.card.access_index import AccessIndex
 from harness.card.graph import Agent, Graph, Task, indices
-from harness.card.memory import CACHE_LINE, LONG_STREAK, Access, AccessKind, AddOrder, Buffer, History, View
+from harness.card.memory import CACHE_LINE, Access, AccessBatch, AccessKind, AddOrder, Buffer, History, View
 from harness.card.records import footprint
 from harness.card.values import Data, show_box
 from harness.core.finding import Finding, Related, Severity
 
 VERBS = {"read": "reads", "write": "writes", "add": "adds atomically to", "line": "writes back the cache line at"}
 
-_MOST_BATCHES = 128  # Of one agent, whose reads are logged as one entry each.
 # For each kind of access, the kinds that it must be in order with.
 _RIVALS: dict[AccessKind, tuple[AccessKind, ...]] = {
     "read": ("write", "add"),
@@ -147,7 +145,6 @@ class Races:
         self._graph = graph
         self.found: dict[tuple[object, ...], Finding] = {}
         self._unsteady: dict[Task, frozenset[AddOrder]] = {}  # The tasks that have read bits which depend on an order.
-        self._batches = Counter[Agent]()
 
     def read(self, access: Access, history: History) -> None:
         agent, view = access.agent, access.view
@@ -161,25 +158,34 @@ class Races:
         if reader is not agent:
             history.reader = agent if reader is None or reader.task in task.after else SEVERAL
         history.sound = None
-        history.add_read(access)
+        history.add(access)
 
     def depends_on_order(self, task: Task, history: History) -> None:
         """`task` has read a buffer whose bits depend on the order of atomic adds, so all that it stores now may too."""
         self._unsteady[task] = history.unsteady | self._unsteady.get(task, frozenset())
 
-    def read_together(
-        self, history: History, agents: Sequence[Agent], waited: bool, reads: Callable[[], list[Access]]
-    ) -> bool:
-        """Log all the reads of one buffer by a batch as one entry, if it is quickly seen that none of them races."""
-        first, reader = agents[0], history.reader
-        self._batches[first] += 1
-        if self._batches[first] > _MOST_BATCHES:  # It may be polling. Single reads are logged only if they are new.
+    def pass_on_order(self, task: Task, history: History) -> None:
+        """`task` stores to this buffer."""
+        if task in self._unsteady:
+            history.unsteady |= self._unsteady[task]
+
+    def log_batch(self, kind: AccessKind, batch: AccessBatch, history: History, waited: bool) -> bool:
+        """Logs reads, or writes that share no byte, as one entry if none races. If not, each must be made in turn."""
+        agent, after = batch.agent, batch.agent.task.after
+        follows = {
+            each: each is None or each is agent or each.task in after for each in (history.storer, history.reader)
+        }
+        if not history.takes_batch(kind, agent):
             return False
-        if not all(self._follows_stores(history, each, waited) for each in (first, agents[-1])):
-            return False
-        follows_reads = reader is None or reader is first or reader.task in first.task.after
-        history.reader, history.sound = first if follows_reads and first is agents[-1] else SEVERAL, None
-        history.batched_reads.append(reads)
+        if not (self._follows_stores(history, agent, waited) if kind == "read" else all(follows.values())):
+            rivals = (self.index(history, each) for each in _RIVALS[kind] if history.logs[each])
+            if not all(each.surely_before(agent, batch.windows, waited) for each in rivals):
+                return False
+        if kind == "read":
+            history.reader = agent if follows[history.reader] else SEVERAL
+        else:
+            history.storer, history.readable = agent if follows[history.storer] else SEVERAL, None
+        history.add_batch(kind, batch)
         return True
 
     def _follows_stores(self, history: History, agent: Agent, waited: bool) -> bool:
@@ -198,8 +204,7 @@ class Races:
         """A write, an add, or a cache line that is sent back. `data` is what it stores, if that is at hand."""
         agent, window, last, log = access.agent, access.view.data, history.sound, history.logs[access.kind]
         task, is_write = agent.task, access.kind == "write"
-        if task in self._unsteady:
-            history.unsteady |= self._unsteady[task]
+        self.pass_on_order(task, history)
         if access.kind == "add" and data is not None and window.dtype.kind not in "iu" and window.size:
             self._weigh_order(access, history, data)
         if last and last.view.data is window and is_write and (last.agent is agent or last.agent.task in task.after):
@@ -217,11 +222,10 @@ class Races:
             is_sound = self._check(access, history, data if is_write else None, undef)
             history.storer = agent if storer is None or storer is agent else SEVERAL
         history.readable = history.sound = None
-        if len(log) >= LONG_STREAK and log[-LONG_STREAK].agent is agent and log[-1].place == access.place:
-            return  # Only the newest store is compared, so that `History.last_store` stays right.
-        log.append(access)
+        if not history.add(access):
+            return
         if access.kind == "add":
-            history.writes_before_add.append(len(history.logs["write"]))
+            history.writes_before_add.append(len(history.log("write")))
         elif is_sound and is_write:
             history.sound = access
 
@@ -232,24 +236,33 @@ class Races:
             return
         history.sums = history.sums or _Sums(view.buffer)
         if history.sums.order_matters(view, data) and history.logs["add"]:
-            rivals = self.index(history, "add").unordered(agent, view, view.waiter is agent.task)
+            rivals = self.rivals(history, "add", agent, view, view.waiter is agent.task)
             history.unsteady |= {(earlier, access) for earlier in islice(rivals, 1)}
 
     def index(self, history: History, kind: AccessKind) -> AccessIndex:
         """Of a log that is not empty."""
         index: AccessIndex | None = history.indexes.get(kind)
         if index is None:
-            index = history.indexes[kind] = AccessIndex(history.logs[kind], self._graph)
+            index = history.indexes[kind] = AccessIndex(history.logs[kind], self._graph, history.size)
         return index
+
+    def rivals(self, history: History, kind: AccessKind, agent: Agent, view: View, waited: bool) -> Iterable[Access]:
+        """As `AccessIndex.unordered`, for any log."""
+        has_batches = history.has_batches.get(kind) and history.logs[kind]
+        if has_batches and self.index(history, kind).surely_before(
+            agent, [(np.array([view.start]), view.data)], waited
+        ):
+            return ()
+        return self.index(history, kind).unordered(agent, view, waited) if history.log(kind) else ()
 
     def _check(self, access: Access, history: History, data: Data | None = None, undef: Data | None = None) -> bool:
         """Whether the access follows all its rivals."""
         view, is_sound = access.view, True
         for kind in _RIVALS[access.kind]:
-            if not history.log(kind):
+            if not history.logs[kind]:
                 continue
             reported, same_values = 0, None
-            for earlier in self.index(history, kind).unordered(access.agent, view, view.waiter is access.agent.task):
+            for earlier in self.rivals(history, kind, access.agent, view, view.waiter is access.agent.task):
                 is_sound = False
                 if same_values is None:
                     same_values = data is not None and _changes_nothing(view, data, undef)

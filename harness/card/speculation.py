@@ -13,20 +13,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from itertools import chain, count, repeat
+from itertools import chain, count
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from harness.card.batch import Varying, Windows, column, windows
-from harness.card.cells import Cells
+from harness.card.batch import Indices, Padded, Varying, Windows, column, windows
+from harness.card.cells import Cells, are_disjoint
 from harness.card.graph import Agent, Loops, Task
 from harness.card.machine import Machine, Submission
-from harness.card.memory import Access, Buffer, History, View, Where
+from harness.card.memory import Access, AccessBatch, AccessKind, Buffer, History, View, Where
 from harness.card.races import NoRaces
 from harness.card.rings import heap_bytes
-from harness.card.values import Extents, TileValue, embed
+from harness.card.values import Data, Extents, TileValue, embed
 from harness.ir.nodes import Loc
 
 _MOST_NOTES, _MOST_HELD_BYTES = 1 << 17, 128 << 20  # Of one batch.
@@ -76,6 +76,15 @@ class PendingTask:
     is_logged: bool = False  # Whether it makes an access that a finding could name.
 
 
+@dataclass(frozen=True)
+class PendingArray:
+    """An array of task ids that a loop carries. Its iterations may set elements, and do nothing else with it."""
+
+    before: tuple[Any, ...]
+    key: object
+    updates: tuple[tuple[Group, int | Varying, PendingTask], ...] = ()
+
+
 class PrivateTensor:
     """A tensor that each iteration allocates for itself, and that its tasks only load and store whole.
 
@@ -108,10 +117,9 @@ def _undefined(shape: Extents, dtype: np.dtype[Any], origin: int) -> TileValue:
     return embed(np.zeros(shape, dtype), origin, shape, origin)
 
 
-_Stores = dict[int, tuple[Any, ...]]  # By iteration: a view, the data for it, and the further arguments of the store.
+class _HeldAccess(NamedTuple):
+    """One for each of `items`."""
 
-
-class _HeldRead(NamedTuple):
     number: int  # Its place among all the notes.
     items: Sequence[int]
     site: Where
@@ -120,6 +128,19 @@ class _HeldRead(NamedTuple):
 
     def windows(self) -> Iterator[tuple[int, View]]:
         return zip(self.items, column(self.view, len(self.items)), strict=True)
+
+    @property
+    def source(self) -> View:
+        return self.view.view if isinstance(self.view, Windows) else self.view
+
+
+@dataclass(slots=True)
+class _HeldStore:
+    access: _HeldAccess
+    store: Callable[..., None]  # `View.write` or `View.add`.
+    tiles: Data | list[Data]  # One for each iteration. Only those of a list may still lie in a buffer.
+    undef: Data | None
+    store_id: int
 
 
 class Speculation:
@@ -139,10 +160,10 @@ class Speculation:
         self.task: PendingTask | None = None  # In a batch of an orchestrator, the task that is running.
         self.gain = 0.0  # An estimate of the time that the batch has saved so far: see `sim.batching`.
         self._checks = type(machine.detector) is not NoRaces
-        self._numbers, self._held_bytes, self._tasks = count(), 0, 0
+        self._numbers, self._held_bytes, self._held_stores, self._tasks = count(), 0, 0, 0
         self._notes: list[list[tuple[Any, ...]]] = [[] for _ in agents]  # For each iteration: a number, and a call.
-        self._reads: dict[Buffer, list[_HeldRead]] = defaultdict(list)
-        self._stores: dict[Buffer, list[_Stores]] = defaultdict(list)
+        self._reads: dict[Buffer, list[_HeldAccess]] = defaultdict(list)
+        self._stores: dict[Buffer, list[_HeldStore]] = defaultdict(list)
         self._hands_on = False  # Whether a task has accessed a private tensor.
         self._added: set[Buffer] = set()  # Those of the stores that have an atomic add.
 
@@ -173,23 +194,22 @@ class Speculation:
         if buffer in self._stores or number > _MOST_NOTES:
             raise Unbatchable
         self._log_task()
-        self._reads[buffer].append(_HeldRead(number, self.items, site, self.loops, view))
+        self._reads[buffer].append(_HeldAccess(number, self.items, site, self.loops, view))
 
-    def defer(self, store: Callable[..., None], view: View, site: Where, *arguments: Any) -> None:
-        """`store` is `View.write` or `View.add`, and `arguments` start with its data."""
-        self._note_stores(store, site, [(view, *arguments)])
+    def defer(self, store: Callable[..., None], view: View, site: Where, data: Data, *others: Any) -> None:
+        """`store` is `View.write` or `View.add`, which takes the further arguments."""
+        self._note_store(view, view.buffer, site, store, [data], *others)
 
-    def _note_stores(self, store: Callable[..., None], site: Where, stores: list[tuple[Any, ...]]) -> None:
-        """One for each of `items`, all to one buffer and of one size."""
-        buffer, data = stores[0][0].buffer, stores[0][1]
-        self._held_bytes += data.nbytes * len(stores)
-        if buffer.is_window or self._held_bytes > _MOST_HELD_BYTES:
+    def _note_store(self, view: View | Windows, buffer: Buffer, site: Where, *details: Any) -> None:
+        held = _HeldStore(_HeldAccess(next(self._numbers), self.items, site, self.loops, view), *details)
+        self._held_bytes += held.tiles[0].nbytes * len(held.tiles)
+        self._held_stores += len(held.tiles)
+        if buffer.is_window or self._held_bytes > _MOST_HELD_BYTES or self._held_stores > _MOST_NOTES:
             raise Unbatchable
         self._log_task()
-        if store is View.add:
+        if held.store is View.add:
             self._added.add(buffer)
-        self._stores[buffer].append(by_item := dict(zip(self.items, stores, strict=True)))
-        self._note(_store, self.loops, store, site, by_item)
+        self._stores[buffer].append(held)
 
     def write_through_cache(self, view: View, site: Where) -> None:
         self._note(_write_through_cache, self.loops, view, site)
@@ -204,16 +224,24 @@ class Speculation:
             self._note_read(site, found, found.view.buffer)
         return found.tiles()
 
-    def store(self, tile: Any, at: Any, view: Any, site: Where, shape: Extents, store_id: int) -> Any:
-        """The batched form of writing a whole, defined tile."""
+    def store(self, tile: Any, at: Any, view: Any, site: Where, store: Callable[..., None], store_id: int) -> Any:
+        """The batched form of storing defined tiles, or their valid regions. `store` is `View.write` or `View.add`."""
         if type(view) is PrivateTensor:
-            return self._store_privately(tile, at, view)
-        if (found := windows(view, at, shape)) is NotImplemented:
+            return self._store_privately(tile, at, view) if store is View.write else NotImplemented
+        if type(at) is not Indices:
             return NotImplemented
-        tiles = list(column(tile, self.group.size))
-        if set(map(type, tiles)) != {np.ndarray}:
+        tile = tile.corners if type(tile) is Padded and tile.undef is None else tile
+        is_stacked = isinstance(tile, Varying) and tile.is_stacked
+        tiles: Any = tile.array if is_stacked else list(column(tile, self.group.size))
+        if type(tiles) is list and set(map(type, tiles)) != {np.ndarray}:
             return NotImplemented
-        return self._note_stores(View.write, site, list(zip(found, tiles, repeat(None), repeat(store_id))))
+        if (missing := len(at.parts) - tiles[0].ndim) and type(tiles) is list:
+            return NotImplemented
+        if missing:  # Axes of 1 are added or left out.
+            tiles = tiles.reshape(-1, *[1] * missing, *tiles.shape[1 + max(-missing, 0) :])
+        if (found := windows(view, at, tiles[0].shape)) is NotImplemented:
+            return NotImplemented
+        return self._note_store(found, found.view.buffer, site, store, tiles, None, store_id)
 
     def _store_privately(self, tile: Any, at: Any, view: PrivateTensor) -> None:
         if type(tile) is np.ndarray or (isinstance(tile, Varying) and tile.array is not None):
@@ -273,7 +301,9 @@ class Speculation:
         deps = [each for dep in deps for each in (dep if type(dep) is tuple else [dep])]
         deps += [each.owner for each in private[0] + private[3]] + [each.producer for each in private[0]]
         after = {each for each in deps if type(each) is PendingTask}
-        if Varying in map(type, deps) or not all(self.group.is_within(each.group) for each in after):
+        if not {Task, PendingTask, type(None)}.issuperset(map(type, deps)) or not all(
+            self.group.is_within(each.group) for each in after
+        ):
             raise Unbatchable
         task, records = PendingTask(self.group, after, {}), 0
         for tensor in private[1] + private[2]:
@@ -290,6 +320,29 @@ class Speculation:
             self._note(_submit, task, submission, earlier, by_item, self.loops, records, _heap_bytes(outputs)())
         return task
 
+    def set_element(self, array: Any, index: Any, task: Any) -> Any:
+        """The batched form of updating an array."""
+        low, high = index.bounds() if isinstance(index, Varying) else (index, index)
+        if type(array) is not PendingArray:
+            return NotImplemented
+        if type(task) is not PendingTask or not (0 <= low <= high < len(array.before) and self.group is task.group):
+            raise Unbatchable
+        return PendingArray(array.before, array.key, (*array.updates, (self.group, index, task)))
+
+    def hand_back(self, array: PendingArray, variables: dict[str, Any], name: str) -> None:
+        """Once its tasks are submitted, each iteration sets its elements of this variable."""
+        elements = list(array.before)
+        places = [(dict(zip(x.items, column(index, x.size), strict=True)), task) for x, index, task in array.updates]
+
+        def update(machine: Machine, item: int) -> None:
+            for place, task in places:
+                if item in place:
+                    elements[place[item]] = task.tasks.get(item, machine.agent.task)
+            variables[name] = tuple(elements) if item == last else variables[name]
+
+        last = self.items[-1]
+        self._note(update)
+
     # Handing it all to the machine.
 
     def check(self) -> None:
@@ -302,7 +355,7 @@ class Speculation:
         for buffer in self._reads.keys() & self._stores.keys():
             self._copy_out_of(buffer)
             reads = [(item, False, view) for read in self._reads[buffer] for item, view in read.windows()]
-            stores = [(item, True, view) for each in self._stores[buffer] for item, (view, *_) in each.items()]
+            stores = [(item, True, view) for each in self._stores[buffer] for item, view in each.access.windows()]
             stored = Cells(buffer.data.nbytes)
             for _, is_store, view in sorted(reads + stores, key=itemgetter(0)):
                 if view.data.size and is_store:
@@ -312,39 +365,74 @@ class Speculation:
 
     def _copy_out_of(self, buffer: Buffer) -> None:
         """A tile that is to be stored may still lie where it was loaded, which an earlier store is about to change."""
-        for stores in chain.from_iterable(self._stores.values()):
-            for item, (view, data, *others) in stores.items():
-                if np.may_share_memory(data, buffer.data):
-                    stores[item] = view, data.copy(), *others
+        for held in chain.from_iterable(self._stores.values()):
+            if isinstance(held.tiles, list):
+                held.tiles = [each.copy() if np.may_share_memory(each, buffer.data) else each for each in held.tiles]
 
     def commit(self) -> None:
         machine, outside = self._machine, self._machine.loops
-        unsorted: set[int] = set()
-        for buffer, reads in self._reads.items() if self._checks else ():
-            for item, *note in self._notes_for(buffer, reads):
-                self._notes[item].append(tuple(note))
-                unsorted.add(item)
-        for item, notes in enumerate(self._notes):
+        notes = [self._stores_in_turn(*each) for each in self._stores.items()]
+        notes += [self._reads_in_turn(*each) for each in self._reads.items() if self._checks]
+        for item, *note in chain.from_iterable(notes):
+            self._notes[item].append(tuple(note))
+        for item, own in enumerate(self._notes):
             machine.agent = self.agents[item]
-            if item in unsorted:
-                notes.sort(key=itemgetter(0))
-            for _, call, arguments in notes:
+            for _, call, arguments in sorted(own, key=itemgetter(0)) if notes else own:
                 call(machine, item, *arguments)
         machine.loops = outside
 
-    def _notes_for(self, buffer: Buffer, reads: list[_HeldRead]) -> list[tuple[Any, ...]]:
-        """Logs the reads as one entry if it can. Gives what is left to do in turn: each note, after its iteration."""
-        history, task = buffer.history, self.agents[0].task
+    def _reads_in_turn(self, buffer: Buffer, reads: list[_HeldAccess]) -> list[_Note]:
+        """Logs the reads as one entry if it can, and gives what is left to do."""
+        history = buffer.history
         assert history
-        waited = all((x.view.view if isinstance(x.view, Windows) else x.view).waiter is task for x in reads)
-        accesses, in_turn = partial(_accesses, reads, self.agents), self._tasks or buffer in self._stores
-        if in_turn or not self._machine.detector.read_together(history, self.agents, waited, accesses):
+        if self._tasks or buffer in self._stores or not self._log_together("read", history, reads):
             return [(item, read.number, _read, (read, view)) for read in reads for item, view in read.windows()]
         first = min((read.items[0], read.number) for read in reads)
         return [(*first, _depend_on_order, (history,))] if history.unsteady else []
 
+    def _stores_in_turn(self, buffer: Buffer, stores: list[_HeldStore]) -> list[_Note]:
+        """Makes the stores at once if their order cannot matter, and gives what is left to do."""
+        history, accesses = buffer.history, [each.access for each in stores]
+        windows = [each.view.source for each in accesses if isinstance(each.view, Windows)]
+        assert history
+        if (
+            (self._tasks and self._checks)
+            or buffer in self._reads
+            or buffer in self._added
+            or len(windows) < len(stores)
+            or not are_disjoint(_layouts(accesses))
+            or (self._checks and not self._log_together("write", history, accesses))
+        ):
+            each = ((held, *pair) for held in stores for pair in zip(held.access.windows(), held.tiles, strict=True))
+            return [(item, held.access.number, _store, (held, view, tile)) for held, (item, view), tile in each]
+        for where, held in zip(windows, stores, strict=True):
+            where.scatter(held.tiles)
+        for layout in _layouts(accesses):
+            buffer.define_each(*layout)
+        return [(*max((each.items[-1], each.number) for each in accesses), _pass_on_order, (history,))]
 
-def _read(machine: Machine, item: int, read: _HeldRead, view: View) -> None:
+    def _log_together(self, kind: AccessKind, history: History, accesses: list[_HeldAccess]) -> bool:
+        first, task = self.agents[0], self.agents[0].task
+        agent = first if first is self.agents[-1] else Agent(task, -1 - first.block, first.core)
+        on_record = kind == "write" and all(each.source.writer is task for each in accesses)
+        batch = AccessBatch(agent, _layouts(accesses), on_record, partial(_accesses, kind, accesses, self.agents))
+        waited = all(each.source.waiter is task for each in accesses)
+        return self._machine.detector.log_batch(kind, batch, history, waited)
+
+
+_Note = tuple[int, int, Callable[..., None], tuple[Any, ...]]  # An iteration, a number, a call and its arguments.
+
+
+def _layouts(accesses: list[_HeldAccess]) -> list[tuple[Data, Data]]:
+    """For each layout of a window: where those start, and one of them."""
+    found: dict[object, tuple[list[Any], Data]] = {}
+    for each in accesses:
+        _, starts, data = each.view.source if isinstance(each.view, Windows) else (0, [each.view.start], each.view.data)
+        found.setdefault((data.shape, data.strides, data.itemsize), ([], data))[0].append(starts)
+    return [(np.concatenate(starts), data) for starts, data in found.values()]
+
+
+def _read(machine: Machine, item: int, read: _HeldAccess, view: View) -> None:
     assert view.buffer.history
     machine.races.read(Access("read", view, machine.agent, read.site, _loops_of(read.loops, item)), view.buffer.history)
 
@@ -353,9 +441,13 @@ def _depend_on_order(machine: Machine, _: int, history: History) -> None:
     machine.detector.depends_on_order(machine.agent.task, history)
 
 
-def _store(machine: Machine, item: int, loops: Any, store: Callable[..., None], site: Where, stores: _Stores) -> None:
-    machine.loops, (view, *arguments) = _loops_of(loops, item), stores[item]
-    store(view, machine, site, *arguments)
+def _pass_on_order(machine: Machine, _: int, history: History) -> None:
+    machine.detector.pass_on_order(machine.agent.task, history)
+
+
+def _store(machine: Machine, item: int, held: _HeldStore, view: View, tile: Data) -> None:
+    machine.loops = _loops_of(held.access.loops, item)
+    held.store(view, machine, held.access.site, tile, held.undef, held.store_id)
 
 
 def _write_through_cache(machine: Machine, item: int, loops: Any, view: View, site: Where) -> None:
@@ -404,8 +496,11 @@ def _is_tracked(tensor: Any) -> bool:
     return type(tensor) is not PrivateTensor and any(view.buffer.history is not None for view in views)
 
 
-def _accesses(reads: list[_HeldRead], agents: Sequence[Agent]) -> list[Access]:
-    """In the order in which the iterations make them one by one."""
-    each = [(item, read, view) for read in reads for item, view in read.windows()]
+def _accesses(kind: AccessKind, accesses: list[_HeldAccess], agents: Sequence[Agent]) -> list[Access]:
+    each = [(item, held, view) for held in accesses for item, view in held.windows()]
     each.sort(key=itemgetter(0))
-    return [Access("read", view, agents[item], read.site, _loops_of(read.loops, item)) for item, read, view in each]
+    is_write, task = kind == "write", agents[0].task
+    return [
+        Access(kind, view, agents[item], held.site, _loops_of(held.loops, item), is_write and view.writer is task)
+        for item, held, view in each
+    ]

@@ -86,6 +86,12 @@ class OriginMap:
         self.undefined_bytes -= int(np.count_nonzero(cells)) * self._cells.grain
         cells.fill(0)
 
+    def define_each(self, starts: Data, data: Data) -> None:
+        """The windows like `data` at each of `starts`, which share no byte."""
+        if undefined := int(np.count_nonzero(self._cells.under_each(starts, data))):
+            self.undefined_bytes -= undefined * self._cells.grain
+            self._cells.fill_each(starts, data, 0)
+
     def set(self, start: int, data: Data, origins: Data) -> None:
         """`origins` broadcasts to the window. Where it has one for each row, the cells can stay large."""
         if origins.shape[-1] == 1 and data.strides[-1] == data.itemsize:

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from operator import add, gt
+from operator import add, gt, mul
 from typing import Any, NoReturn
 
 import ml_dtypes
@@ -157,6 +157,17 @@ def box(offsets: Sequence[int], extents: Sequence[int]) -> tuple[slice, ...]:
     return tuple(slice(offset, offset + extent) for offset, extent in zip(offsets, extents, strict=True))
 
 
+def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """From the first element of a window to its last, in bytes."""
+    return int(sum(map(mul, shape, strides)) - sum(strides))
+
+
+def everywhere(memory: Data, dtype: np.dtype[Any], shape: Sequence[int], strides: Sequence[int]) -> Data:
+    """A view with a window at every element of `memory`. An array of places picks many windows out of it at once."""
+    count = (memory.nbytes - reach(shape, strides)) // dtype.itemsize
+    return np.ndarray((count, *shape), dtype, memory, 0, (dtype.itemsize, *strides))
+
+
 def show_box(offsets: Sequence[int], extents: Sequence[int]) -> str:
     return "[" + ", ".join(f"{where.start}:{where.stop}" for where in box(offsets, extents)) + "]"
 
@@ -257,10 +268,10 @@ def paste(target: TileValue, shape: Extents, source: TileValue, at: Extents) -> 
     """`target`, of this `shape`, with the valid region of `source` written at `at`."""
     target = track(target)
     data, undef = source.corner() if isinstance(source, Partial) else (source, 0)
-    where, reach = checked_box("the target tile", at, data.shape, shape), target.valid
-    if reach != shape:
-        reach = tuple(map(max, reach, map(add, at, data.shape)))
-    return Overlay(target, where, data, undef, reach) if data.size else target
+    where, valid = checked_box("the target tile", at, data.shape, shape), target.valid
+    if valid != shape:
+        valid = tuple(map(max, valid, map(add, at, data.shape)))
+    return Overlay(target, where, data, undef, valid) if data.size else target
 
 
 def copied(tile: TileValue) -> TileValue:
@@ -295,7 +306,7 @@ def inline(run: Callable[..., Any], source: str, **constants: object) -> Shortcu
     return replace(_as_shortcut(run), source=source, constants=constants)
 
 
-def batched(run: Callable[..., Any], form: Callable[..., Any]) -> Shortcut:
+def batched(run: Callable[..., Any], form: Callable[..., Any] | None) -> Shortcut:
     """`run`, with a form for batches. A function that wraps it has none."""
     return replace(_as_shortcut(run), batched=form)
 

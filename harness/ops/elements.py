@@ -12,6 +12,7 @@ from harness.card.memory import View
 from harness.card.speculation import Speculation
 from harness.card.values import (
     NUMPY,
+    Data,
     Extents,
     Partial,
     Poison,
@@ -48,6 +49,12 @@ def _first(tile: TileValue) -> Any:
     return Poison(tile.undef.item()) if tile.undef.item() else tile.data.item()
 
 
+def _scalars(elements: Data) -> Varying:
+    """An index array, if the dtype is sure to fit in one."""
+    is_small = elements.dtype.kind == "i" and elements.itemsize <= 4
+    return Varying(elements.astype(np.int64) if is_small else elements.tolist())
+
+
 def _check_read(call: WrittenCall, **_: Any) -> None:
     if not call.in_kernel and call.known.is_window(call.operands[0]):
         call.fail("syntax.placement", "an orchestrator cannot read a pld.DistributedTensor; read it in a kernel")
@@ -78,15 +85,21 @@ def read(site: Site, src: Tensor | Tile, offset: Offsets | Offset) -> Plan:
     def for_batch(batch: Speculation, view: Any, at: Any) -> Any:
         is_plain = isinstance(view, View) and (in_kernel or view.buffer.history is None)
         cells = batch.load(site, view, at, one) if is_plain else NotImplemented
-        return cells if cells is NotImplemented else Varying(cells.array.reshape(-1).tolist())
+        return cells if cells is NotImplemented else _scalars(cells.array.reshape(-1))
 
     def from_tile(tile: TileValue, at: Extents) -> Any:
         data = tile.data if isinstance(tile, Partial) else tile
         check_box("the tile", at, one, data.shape)
         return Poison(int(tile.undef[at])) if isinstance(tile, Partial) and tile.undef[at] else data[at].item()
 
+    def from_stack(_: object, tile: Any, at: Any) -> Any:
+        if not (isinstance(at, tuple) and tile.is_stacked):
+            return NotImplemented
+        check_box("the tile", at, one, tile.array.shape[1:])
+        return _scalars(tile.array[(slice(None), *at)])
+
     if isinstance(src.type, TileType):
-        return Plan(type, from_tile, [src, indices])
+        return Plan(type, batched(from_tile, from_stack), [src, indices])
     tensor: Any = src
     return Plan(type, batched(from_tensor, for_batch), [src, indices], machine=True, reads=[tensor])
 
@@ -184,6 +197,8 @@ def update_element(site: Site, array: Array, index: Offset, value: Scalar | None
         site.fail("dtype.mixed", f"{array.type} cannot hold a {item.type}")
     if item.type.dtype is not array.type.dtype:
         item = site.call("ir.convert", item, array.type.dtype)
-    return Plan(
-        array.type, lambda items, at, new: (*items[: _inside(items, at)], new, *items[at + 1 :]), [array, index, item]
-    )
+
+    def run(items: tuple[Any, ...], at: int, new: Any) -> tuple[Any, ...]:
+        return *items[: _inside(items, at)], new, *items[at + 1 :]
+
+    return Plan(array.type, batched(run, Speculation.set_element), [array, index, item])

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from harness.card.batch import Varying
 from harness.card.machine import Machine
-from harness.card.values import NUMPY, Data, Poison, TileValue, embed, settle, track, widened
+from harness.card.values import NUMPY, Data, Poison, TileValue, batched, embed, settle, track, widened
 from harness.core.dtypes import DataType
 from harness.core.finding import Fault
 from harness.ir.enums import MaskPattern
@@ -210,8 +211,15 @@ def _gather_along(site: Site, input: Any, dim: int, index: Any) -> Plan:
         tile, places = track(tile), along(given, axis)
         return widened(embed(tile.data[places], tile.undef[places], shape, origin))
 
+    def for_batch(_: object, source: Any, indices: Any) -> Any:
+        stack = source.array if isinstance(source, Varying) and type(indices) is np.ndarray and rank == 2 else None
+        if stack is None:
+            return NotImplemented
+        places = within(indices, reach[axis], "") + np.arange(len(indices))[:, None] * stack.shape[2]
+        return Varying(stack.reshape(len(stack), -1).take(places, 1))
+
     reads = [each for each in (input, index) if isinstance(each.type, TensorType)]
-    return Plan(site.tile(dtype, shape), run, [input, index], machine=True, reads=reads)
+    return Plan(site.tile(dtype, shape), batched(run, for_batch), [input, index], machine=True, reads=reads)
 
 
 def _gather_flat(site: Site, input: Any, index: Tile) -> Plan:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.card.products import SMALL, multiplying, packed
+from harness.card.products import multiply_floats, multiply_integers, multiplying
 from harness.card.values import (
     Data,
     Extents,
@@ -41,31 +41,7 @@ CUBE = dtypes("FP16 BF16 FP32 INT8", a5="FP8E4M3FN FP8E5M2")
 _GEMV_DTYPES = dtypes("FP16 BF16 FP32 INT8")
 _GEMV_ROWS = 16
 
-_EXACT_DEPTH = 1024  # FP32 holds every sum of this many products of INT8.
-_FEW_ROWS = 16  # With no more on the left, much of the time goes into packing a large, transposed right operand.
 _DEFINED = np.zeros((1, 1), np.int32)
-
-
-def _multiply_integers(a: Data, b: Data) -> Data:
-    """They go through floats, which is far quicker than NumPy's integer product."""
-    if a.shape[-1] <= _EXACT_DEPTH:
-        return _multiply_floats(a, b).astype(np.int32)
-    half = a.shape[-1] // 2
-    first, second = (a[..., :half], b[..., :half, :]), (a[..., half:], b[..., half:, :])
-    total: Data = _multiply_integers(*first) + _multiply_integers(*second)
-    return total
-
-
-def _multiply_floats(a: Data, b: Data) -> Data:
-    dtype = np.float64 if a.itemsize == 8 else np.float32  # FP64 comes only from a wide run.
-    a, b = packed(a, dtype), packed(b, dtype)
-    if np.may_share_memory(a, b):  # BLAS would multiply a tile by its own transpose in another order.
-        b = b.copy("K")
-    if a.ndim == b.ndim == 2 and b.size > SMALL and b.flags.f_contiguous and len(a) <= _FEW_ROWS:
-        turned: Data = b.T.dot(a.T).T.copy()
-        return turned
-    product: Data = a @ b  # For stacks, NumPy makes the same call of BLAS for each pair of matrices.
-    return product
 
 
 def _worst(tile: Partial, where: tuple[Any, ...], depth: int, axis: int) -> Data:
@@ -108,11 +84,11 @@ def product(
         if addend.type.shape[-2:] != ((1, shape[-1]) if bias else shape[-2:]):
             site.fail("syntax.shape", f"cannot add {addend.type} to a product of shape {list(shape)}")
         shape = np.broadcast_shapes(shape, addend.type.shape)
-    origin, multiply = site.origin(), _multiply_floats if dtype.is_float() else _multiply_integers
+    origin, multiply = site.origin(), multiply_floats if dtype.is_float() else multiply_integers
 
     def plain(left: Data, right: Data, extra: Data | None, fresh: Any) -> Data:
         data = multiply(left, right)
-        return data if extra is None else data + (0 if fresh else extra)
+        return data if extra is None or fresh else extra + data
 
     def tracked(left: Partial, right: Partial, extra: Partial | None, fresh: Any) -> TileValue:
         (rows, depth), columns = left.valid[-2:], right.valid[-1]
@@ -125,9 +101,9 @@ def product(
         where = (..., slice(rows), slice(columns))
         if undef is _DEFINED and not bias and extra.is_only_padded and extra.valid == data.shape != shape:
             whole = extra.data.copy()
-            whole[where] = data + extra.data[where]
+            whole[where] = extra.data[where] + data
             return Partial(whole, extra.valid, extra.undef, extra.padding)
-        data, undef = data + extra.data[where], np.maximum(undef, unbroadcast(extra.undef[where]))
+        data, undef = extra.data[where] + data, np.maximum(undef, unbroadcast(extra.undef[where]))
         if bias or (extra.valid == data.shape == extra.data.shape):
             return embed(data, undef, shape, origin)
         by_rows = columns == shape[-1] and undef.shape[-1] == 1 and extra.undef.strides[-1] == 0
@@ -136,8 +112,7 @@ def product(
         return Partial(whole, extra.valid, repeated(origins, whole.shape))
 
     alias = None if bias else addend
-    general = either(plain, tracked)
-    run = batched(general, multiplying(general, plain, a, b))
+    run = batched(either(plain, tracked), multiplying(shape, a[-1], dtype.is_float(), origin))
     run = inline(run, "{multiply}({0}, {1})", multiply=multiply) if addend is None else run
     return Plan(site.tile(dtype, shape, MemorySpace.Acc), run, [lhs, rhs, addend, overwrite], alias=alias)
 

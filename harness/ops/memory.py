@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.card.batch import on_stack, pasting
+from harness.card.batch import Padded, on_stack, pasting
 from harness.card.machine import Machine
 from harness.card.memory import View
 from harness.card.speculation import Speculation
@@ -157,7 +157,12 @@ def fetch(
         return embed(part.data, part.undef, shape, origin)
 
     def for_batch(batch: Speculation, view: Any, at: Any, wanted: Any) -> Any:
-        return batch.load(site, view, at, shape) if wanted in (None, shape) else NotImplemented
+        if wanted in (None, shape):
+            return batch.load(site, view, at, shape)
+        if not isinstance(wanted, tuple):
+            return NotImplemented
+        corners = batch.load(site, view, at, check_valid(wanted, shape))
+        return corners if corners is NotImplemented else Padded(corners, shape, origin)
 
     type = site.tile(tensor.type.dtype, shape, space)
     plan = Plan(type, run, [tensor, offsets, valid_shape], machine=True, reads=[tensor])
@@ -254,6 +259,7 @@ def store(
             "syntax.shape", f"`shapes` {list(unfolded)} is not {tile.type} spread over the axes of {output_tensor.type}"
         )
     store_id, add = site.store_id(), atomic is AtomicType.Add
+    method = View.add if add else View.write
 
     def run(machine: Machine, value: TileValue, at: Extents, view: View) -> None:
         data, undef = value.corner() if isinstance(value, Partial) else (value, None)
@@ -267,19 +273,18 @@ def store(
                 )
             data = data.reshape(unfolded if unfolded and data.size == math.prod(unfolded) else extents)
             undef = None if undef is None else undef.reshape(data.shape)
-        window = view.window(at, data.shape)
-        (window.add if add else window.write)(machine, site, data, undef, store_id)
+        method(view.window(at, data.shape), machine, site, data, undef, store_id)
 
     target = [output_tensor]
     plan = Plan(None, run, [tile, offsets, output_tensor], machine=True, writes=target, rounds=rounds)
     plan.gives = output_tensor
     if add:
         plan.reads, plan.rounds = target, arithmetic_in(output_tensor.type.dtype)
-    elif same_rank:
-        if _may_be_whole(output_tensor, offsets, shape := tile.type.shape):
-            source = f"{{2}}.write(m, {{site}}, {{0}}, None, {store_id}) if {_is_whole(2, shape)} else {{call}}"
-            plan.run = inline(run, source, site=site)
-        plan.run = batched(plan.run, partial(Speculation.store, site=site, shape=shape, store_id=store_id))
+    elif same_rank and _may_be_whole(output_tensor, offsets, shape := tile.type.shape):
+        source = f"{{2}}.write(m, {{site}}, {{0}}, None, {store_id}) if {_is_whole(2, shape)} else {{call}}"
+        plan.run = inline(run, source, site=site)
+    if not unfolded:
+        plan.run = batched(plan.run, partial(Speculation.store, site=site, store=method, store_id=store_id))
     return plan
 
 

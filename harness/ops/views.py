@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.card.batch import on_stack
+from harness.card.batch import on_stack, transposing
 from harness.card.memory import View
 from harness.card.values import (
     NUMPY,
@@ -167,7 +167,7 @@ def _swapped(site: Site, source: Any, axis1: int, axis2: int) -> Plan:
     if isinstance(source.type, TensorType):
         return Plan(type, lambda view: view.with_axes(order), [source], alias=source)
     run = rearranged(lambda data: data.transpose(order), lambda valid: [valid[a] for a in order])
-    run = batched(run, on_stack(lambda stack: stack.transpose(0, *(axis + 1 for axis in order))))
+    run = batched(run, transposing(order, run))
     return Plan(type, inline(run, "{0}.T") if rank == 2 else run, [source])
 
 

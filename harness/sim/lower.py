@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 import time
 import traceback
-from collections import ChainMap, Counter
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
@@ -31,12 +31,13 @@ from harness.ir.flow import flow_of
 from harness.ir.nodes import Body, Const, Expr, Function, Operand, Program, Stmt, Tag, Var
 from harness.ir.op import Trait, Unit
 from harness.ir.signals import Barrier
-from harness.ir.types import ScalarType, TensorType, TileType
-from harness.ir.walk import chips, free_variables, functions, signals, uses, walk
+from harness.ir.types import ArrayType, ScalarType, TensorType, TileType
+from harness.ir.walk import chips, defined_in, free_variables, functions, signals, uses, walk
 from harness.ops import plan_of
 from harness.ops.deadline import NEVER, Deadline
 from harness.ops.plan import Plan
-from harness.sim.batching import FEWEST, BatchedBody, mentions
+from harness.sim.batching import FEWEST, BatchedBody, Mentions, Summary
+from harness.sim.lockstep import BatchedOp
 from harness.sim.loops import invariants, least_tasks, polling, trips
 
 MAX_LOOPS = 16
@@ -92,6 +93,10 @@ def _tracks_index(stmt: Stmt) -> bool:
         or (isinstance(inner, nodes.Apply | nodes.Call) and (inner.effects.reads or inner.effects.writes))
         for inner in walk(stmt.body)
     )
+
+
+def _is_task_array(var: Var) -> bool:
+    return isinstance(var.type, ArrayType) and var.type.dtype is DataType.TASK_ID
 
 
 class Position(NamedTuple):
@@ -155,7 +160,8 @@ class Lowered:
         self.stateful: set[nodes.Apply] = set()  # The ops that have such a meaning.
         self._once: dict[Stmt, str] = {}  # For each invariant of an open loop, the template of its line.
         self.batches = may_share and not lowering.events  # A listener hears of everything in its turn.
-        self.meanings: dict[nodes.Apply, Callable[..., Any]] = {}
+        self.ops: dict[Stmt, BatchedOp] = {}
+        self.summaries: dict[Function, Summary] = {}
         self.submissions: dict[nodes.Launch, Submission] = {}
         self._dead: set[Stmt] = set()  # Of the function that is being lowered.
         self._defined: set[Var] = set()  # The scalars of this function that are never `Poison`.
@@ -167,10 +173,10 @@ class Lowered:
         self._name = cache(self._add_function)
         self._kernel = cache(self._describe_kernel)
         self._core_kind = cache(placement.core_kind)
-        self.mentions: Callable[[Function], Counter[Var]] = cache(lambda function: mentions(function.body))
         entry = self._name(program.entry)
         for function in self._functions:
             self._defined.clear()
+            self._mentions: dict[Var, list[int]] = {}
             self._dead = _dead_arithmetic(function) if self.batches else set()
             parameters = ", ".join(["m", *(self._value(param.var) for param in function.params)])
             self._emit(None, Place(function, indent=0), f"def {self._name(function)}({parameters}):")
@@ -239,6 +245,8 @@ class Lowered:
 
     def _value(self, operand: Operand) -> str:
         if isinstance(operand, Var):
+            line = len(self._lines)
+            self._mentions.setdefault(operand, [line, line])[1] = line
             return self.names.setdefault(operand, f"v{len(self.names)}")
         if operand is None or isinstance(operand, Expr):
             return self._constant(self.number(operand) if isinstance(operand, Const) else None)
@@ -326,11 +334,17 @@ class Lowered:
             self._once |= dict.fromkeys(once, f"if {flag}: {{}}")
             self._once[once[-1]] += f"; {flag} = False"
             yield f"{flag} = True"
-        steps = f"steps({self._values(loop.bounds)})"
+        steps, region = f"steps({self._values(loop.bounds)})", None
         if self.batches and place.function not in self._generators and (place.in_kernel or not self.program.on_host):
-            region = self._constant(BatchedBody(self, place.function, loop, place.depth))
-            loops = "m.loops" if place.in_kernel else place.indices
-            steps = f"r if len(r := {steps}) < {FEWEST} else {region}.iterations(m, r, locals(), {loops})"
+            assigned = () if place.in_kernel else defined_in(loop.body)
+            arrays = [var for var in assigned if _is_task_array(var) and var in self._mentions]
+            region = BatchedBody(self, place.function, loop, place.depth, arrays)
+            batches, loops = f"{self._constant(region)}.iterations", "m.loops" if place.in_kernel else place.indices
+            if arrays:
+                yield f"held = {{**locals()}}; r = {batches}(m, {steps}, held, {loops})"
+                yield "".join(f"{self._value(var)} = held[{self._value(var)!r}]; " for var in arrays) + "del held"
+            steps = "r" if arrays else f"r if len(r := {steps}) < {FEWEST} else {batches}(m, r, locals(), {loops})"
+        start = len(self._lines)
         yield f"for {self._value(loop.index)} in ({steps}):"
         yield " if now() > m.deadline: m.expire()"
         inside = place.inside(loops=(*place.loops, loop.index))
@@ -339,6 +353,8 @@ class Lowered:
             targets = f"m.loops = {inside.indices}" if place.in_kernel else inside.indices
             yield f" {targets} = {place.indices}, {loop.index.name!r}, {self._value(loop.index)}"
         self._block(loop.body, inside)
+        if region:
+            region.mentions = Mentions(self._mentions, start, len(self._lines))
         if place.in_kernel and inside.indices != place.indices:
             yield f"m.loops = {place.indices}"
 
@@ -363,9 +379,11 @@ class Lowered:
             plan = plan_of(stmt, self.program.arch, flow_of(function), self.origins)
             if self.shares_values and stmt.op.has(Trait.FILLS) and not uses(stmt):
                 plan.run = cache(plan.run)
-            run = self.meanings[stmt] = self.meaning(stmt, plan)
+            run = self.meaning(stmt, plan)
         except Fault as fault:
             raise CaseError([stmt.loc.finding(fault.code, fault.problem, **fault.details)]) from None
+        if self.batches:
+            self.ops[stmt] = BatchedOp(stmt, run)
         general = self._constant(run.general if isinstance(run, Shortcut) else run)
         arguments = f"{'m, ' * stmt.effects.machine}{self._values(stmt.inputs)}"
         call = f"{general}({arguments})"

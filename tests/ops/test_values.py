@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harness.card.products import multiply_integers
 from harness.card.values import Partial, corner, embed, paste, track
-from harness.ops.matmul import _multiply_integers
 
 SHAPE = (4, 6)
 EXTENTS = st.tuples(st.integers(0, 4), st.integers(0, 6))
@@ -49,4 +49,4 @@ def test_a_tile_of_many_patches_can_be_copied():
 
 def test_a_deep_integer_product_is_exact():
     a, b = np.full((2, 5001), -127, np.int8), np.full((8, 5001), 127, np.int8).T
-    assert np.array_equal(_multiply_integers(a, b), a.astype(np.int32) @ b.astype(np.int32))
+    assert np.array_equal(multiply_integers(a, b), a.astype(np.int32) @ b.astype(np.int32))

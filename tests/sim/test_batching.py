@@ -15,10 +15,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from simkit import simulate, source_of
 
-from harness.card import races
+from harness.card import races, speculation
+from harness.card.memory import LONG_STREAK
 from harness.card.speculation import Speculation
 from harness.language.source import parse
-from harness.sim import batching
+from harness.sim import batching, lockstep
 
 NEW = "pl.create_tensor([16, 32], dtype=pl.FP32)"
 
@@ -31,7 +32,7 @@ def seeded(examples):
 def eagerly():
     """Batch whatever can be batched, even where that is slower. Gives the spy of commits."""
     with (
-        mock.patch.multiple(batching, _OP_COST=1e-9, _SPLIT_COST=0, _ITEM_COST=0),
+        mock.patch.multiple(lockstep, OP_COST=1e-9, _SPLIT_COST=0, _ITEM_COST=0),
         mock.patch.object(Speculation, "commit", autospec=True, side_effect=Speculation.commit) as commit,
     ):
         yield commit
@@ -82,6 +83,10 @@ SOUND = [
     f"a = pl.add(a, y{ROWS})",
     "a = pl.add(a, half[i * 3 : i * 3 + 8, :])",
     "pl.write(m, [i, 0], pl.read(n, [i]))",
+    "a = pl.mul(a, pl.read(a, [2, 5]))",
+    "at = pl.col_expand(pl.full([8, 32], dtype=pl.INT32, value=0), pl.reshape(n[:], [1, 32]))\n"
+    "a = pl.gather(a, dim=-1, index=at)",
+    "a = pl.add(a, pl.fillpad(pl.slice(x, [8, 32], [i, 0], valid_shape=[5, 24])))",
 ]
 OTHERS = [
     "a = pl.add(a, y[0:8, :])",
@@ -141,19 +146,57 @@ def test_products_keep_their_bits(dtype):
 def test_large_products_share_threads_and_keep_their_bits():
     body = """
         for i in pl.spmd(4):
-            part = pl.slice(a, [16, 256], [0, 0], valid_shape=[9, 256])
-            acc = pl.matmul(part, w[i * 128 : i * 128 + 128, 0:256], b_trans=True, out_dtype=pl.FP32)
-            whole = pl.matmul(a, w[i * 128 : i * 128 + 128, 256:512], b_trans=True, out_dtype=pl.FP32)
-            y[:, i * 128 : i * 128 + 128] = pl.add(whole, pl.fillpad(acc))
+            acc = pl.matmul(a[:, 0:256], w[i * 128 : i * 128 + 128, 0:256], b_trans=True, out_dtype=pl.FP32)
+            for k in pl.range(256, 1024, 256):
+                acc = pl.matmul_acc(acc, a[:, k : k + 256], w[i * 128 : i * 128 + 128, k : k + 256], b_trans=True)
+            y[:, i * 128 : i * 128 + 128] = acc
         """
-    shapes = "a: pl.Tensor[[16, 256], pl.BF16], w: pl.Tensor[[512, 512], pl.BF16]"
+    shapes = "a: pl.Tensor[[16, 1024], pl.BF16], w: pl.Tensor[[512, 1024], pl.BF16]"
     with (
         mock.patch.object(torch, "get_num_threads", return_value=3),
         mock.patch.object(ThreadPoolExecutor, "submit", autospec=True, side_effect=ThreadPoolExecutor.submit) as submit,
     ):
         ran, batches = same_both_ways(f"{shapes}, y: pl.Out[pl.Tensor[[16, 512], pl.FP32]]", body, {})
-    assert (batches, submit.call_count) == (1, 4) and not ran.findings
+    assert (batches, submit.call_count) == (1, 2) and not ran.findings
     assert not [each for each in threading.enumerate() if "products" in each.name]
+
+
+@seeded(40)
+@given(
+    dtype=st.sampled_from(["FP32", "BF16", "FP16", "INT8"]),
+    sizes=st.sampled_from([(16, 64, 32), (16, 128, 128), (32, 64, 160), (16, 96, 192)]),
+    is_turned=st.booleans(),
+    left=st.sampled_from(["a, 0", "a, i * 4", "half, 0", "half, i"]),  # `half` is undefined from row 8 on.
+    column=st.sampled_from(["i * 192", "0", f"{CHOSEN} * 32"]),
+    depths=st.sampled_from(["j * 128", "j * j * 32", "384 - j * 128", "j * 64 + i * 32", "j * i * 32"]),
+    valid=st.sampled_from([(0, 0), (7, 0), (0, 8), (7, 8)]),
+)
+@example("FP32", (16, 96, 192), True, "half, i", "i * 192", "j * 128", (0, 8))
+def test_any_chain_of_products_keeps_its_bits(dtype, sizes, is_turned, left, column, depths, valid):
+    (rows, depth, columns), (tensor, row), result = sizes, left.split(", "), "INT32" if dtype == "INT8" else "FP32"
+    order = slice(None, None, -1 if is_turned else 1)
+    right = [[depth, columns], ["k", "at"], [depth, columns - valid[1]]]
+    shape, offsets, region = (str(each[order]).replace("'", "") for each in right)
+    body = f"""
+        half = pl.create_tensor([64, 768], dtype=pl.{dtype})
+        with AT):
+            half[0:8, :] = a[0:8, :]
+        for i in pl.spmd(4):
+            at = {column}
+            acc = pl.create_tensor([{rows}, {columns}], dtype=pl.{result})
+            for j in pl.range(4):
+                k = {depths}
+                left = pl.slice({tensor}, [{rows}, {depth}], [{row}, k], valid_shape=[{rows - valid[0]}, {depth}])
+                right = pl.slice(w, {shape}, {offsets}, valid_shape={region})
+                if j == 0:
+                    acc = pl.matmul(left, right, b_trans={is_turned}, out_dtype=pl.{result})
+                else:
+                    acc = pl.matmul_acc(acc, left, right, b_trans={is_turned})
+            y = pl.assemble(y, acc, [0, i * 192])
+        """
+    operands = f"a: pl.Tensor[[64, 768], pl.{dtype}], w: pl.Tensor[[768, 768], pl.{dtype}], n: N"
+    _, batches = same_both_ways(f"{operands}, y: pl.InOut[pl.Tensor[[32, 768], pl.{result}]]", body, GIVEN)
+    assert batches
 
 
 def test_a_tile_times_its_own_transpose_keeps_its_bits():
@@ -324,11 +367,11 @@ def test_the_environment_turns_batches_off_for_a_direct_call(monkeypatch, settin
 
 
 def test_a_poll_leaves_a_bounded_number_of_entries():
-    kept, read_together = [], races.Races.read_together
+    lengths, log_batch = [], races.Races.log_batch
 
-    def noting(detector, history, *args):
-        kept.append(len(history.batched_reads))
-        return read_together(detector, history, *args)
+    def noting(detector, kind, batch, history, waited):
+        lengths.append(len(history.logs["read"]))
+        return log_batch(detector, kind, batch, history, waited)
 
     poll = """
         with AT):
@@ -339,7 +382,61 @@ def test_a_poll_leaves_a_bounded_number_of_entries():
                     break
         return n
         """
-    few = mock.patch.object(races, "_MOST_BATCHES", 4)
-    with eagerly(), few, mock.patch.object(races.Races, "read_together", noting):
+    few = mock.patch.object(batching, "_MOST", 4)
+    with eagerly(), few, mock.patch.object(races.Races, "log_batch", noting):
         simulate("n: pl.InOut[N]", poll, given={"n": 0}).clean()
-    assert len(kept) > 8 and kept[:4] == [0, 1, 2, 3] and kept[-1] == 0
+    assert len(lengths) > 400 and max(lengths) < 2 * LONG_STREAK
+
+
+# Several launches on one tensor, which nothing but their `deps` puts in order.
+
+ACCESSES = [
+    "y[i * 8 : i * 8 + 8, :] = pl.neg(x[0:8, :])",
+    "y[i * 4 + 32 : i * 4 + 36, :] = pl.abs(x[i : i + 4, :])",
+    "y[i * 4 : i * 4 + 8, 0:8] = pl.exp(x[i : i + 8, 0:8])",
+    "y[i * 8 : i * 8 + 8, 0:8] = x[0:8, 0:8]\ny[i * 8 : i * 8 + 8, 8:16] = x[8:16, 0:8]",
+    "y[i * 8 : i * 8 + 8, 16:32] = x[0:8, 0:16]\ny[i * 8 + 2 : i * 8 + 4, 24:32] = x[8:10, 0:8]",
+    "y = pl.assemble(y, x[i : i + 2, :], [i * 8, 0], atomic=pl.AtomicType.Add)",
+    "z[i * 8 + {own} : i * 8 + {own} + 1, 0:8] = y[i * 8 : i * 8 + 1, 0:8]",
+    "z[i * 8 + {own} : i * 8 + {own} + 1, 0:8] = y[60 : 61, 24:32]",
+]
+LAUNCH = st.tuples(st.sampled_from(ACCESSES), st.sampled_from([1, 4, 8]), st.booleans(), st.integers(0, 7))
+
+
+@seeded(60)
+@given(st.lists(LAUNCH, min_size=2, max_size=4), st.booleans())
+def test_any_launches_give_the_same_bits_and_races(launches, is_manual):
+    lines = []
+    for own, (access, count, in_blocks, waits) in enumerate(launches):
+        deps = f"deps=[{', '.join(f't{n}' for n in range(own) if waits >> n & 1)}]"
+        loop = f"with pl.spmd({count}, {deps}) as t{own}:\n  i = pl.tile.get_block_idx()\n  if i < 8:"
+        lines += [loop if in_blocks else f"with AT, {deps}) as t{own}:\n  for i in pl.range({count}):"]
+        lines += [textwrap.indent(access.format(own=own), "    ")]
+    body = "\n".join(lines)
+    body = "with pl.manual_scope():\n" + textwrap.indent(body, "  ") if is_manual else body
+    same_both_ways("x: BIG, y: pl.Out[BIG], z: pl.InOut[BIG]", body, {})
+
+
+def test_the_stores_of_a_batch_are_one_entry_until_one_of_them_is_asked_for():
+    body = f"for i in pl.spmd(8):\n    y{ROWS} = pl.neg(x{ROWS})\nwith AT):\n    z[0:8, :] = y[8:16, :]"
+    with eagerly(), mock.patch.object(speculation, "_accesses", wraps=speculation._accesses) as spelt_out:
+        ran = simulate(TENSORS, body, given=GIVEN).clean()
+        assert not spelt_out.called
+        assert "block 2 of" in ran.compiled.execute(ran.tensors).explainer._last_store("y", (17, 0)).message
+
+
+@pytest.mark.parametrize(("wanted", "is_batched", "races"), [(3, True, False), (4, True, True), ("i", False, False)])
+def test_a_batch_of_tasks_fills_an_array_of_their_ids(wanted, is_batched, races):
+    chained = ", deps=[ids[(i + 7) % 8]]" * (wanted == "i")
+    body = f"""
+        ids = pl.array.create(8, pl.TASK_ID)
+        with pl.manual_scope():
+            for i in pl.range(8):
+                with AT{chained}) as task:
+                    y{ROWS} = pl.neg(x{ROWS})
+                ids[i] = task
+            with AT, deps=[ids[{7 if wanted == "i" else wanted}]]):
+                z[0:8, :] = y[24:32, :]
+        """
+    ran, batches = same_both_ways(TENSORS, body, GIVEN)
+    assert (bool(batches), bool(ran.findings)) == (is_batched, races), ran.text

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.card.batch import Lazy, Varying
+from harness.card.batch import Lazy, Padded, Varying
 from harness.card.values import NUMPY, Data, Partial, Shortcut
 from harness.core.dtypes import DataType
 from harness.ir.nodes import Apply, Const, Expr, Loc, Program
@@ -217,9 +217,15 @@ class WideLowered(WrappedLowered):
 
 def _widening_batch(form: Meaning, computes: bool, *inputs: Any) -> Any:
     """An op that `computes` a narrow result is run again for each iteration, which notes that."""
-    result = form(*inputs)
+    return _widened_batch(form(*inputs), computes)
+
+
+def _widened_batch(result: Any, computes: bool) -> Any:
+    if type(result) is Padded:
+        corners = _widened_batch(result.corners, computes)
+        return corners if corners is NotImplemented else Padded(corners, result.shape, result.origin, result.undef)
     if type(result) is Lazy:
-        return result.then(widened)
+        return Lazy(result.source, FP64) if result.dtype in _NARROW else result
     if type(result) is not Varying:
         return result
     if computes:

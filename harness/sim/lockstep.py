@@ -1,0 +1,245 @@
+"""Goes through the IR once for all the iterations of a batch.
+
+What is the same in all of them is computed once, integers that differ are index arrays, and tiles that differ are
+stacked (see `card.batch`). Where a branch or the bounds of a loop differ, the iterations split into groups, which join
+again afterwards.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+import numpy as np
+
+from harness.card.batch import Indices, Lazy, Padded, Varying, Windows, column, indices, joined, varying
+from harness.card.machine import Machine, Submission
+from harness.card.products import Accumulators
+from harness.card.speculation import Group, LoopStack, PendingArray, PrivateTensor, Speculation, Unbatchable
+from harness.card.undefined import Origins
+from harness.card.values import Data, Shortcut
+from harness.core.dtypes import DataType
+from harness.ir import nodes
+from harness.ir.nodes import Body, Const, Function, Stmt, Var
+from harness.ir.op import Unit
+
+_VARYING = frozenset((Varying, Indices, Lazy, Padded, Windows, Accumulators, PendingArray))
+
+# Rough costs in microseconds, which decide only whether a batch is tried and kept on with.
+OP_COST, _SPLIT_COST, _GREATEST_LOSS = 5, 40, 1500
+_ITEM_COST = 0.5  # What each iteration pays, on top of the plain cost, for an op that has no batched form.
+_PLAIN_COSTS = {Unit.SCALAR: 0.1, Unit.CUBE: 40.0}  # Of a call in the lowered code, or what a batch saves of a product.
+
+
+class BatchedOp:
+    """A call of an op, with all that a batch asks of it."""
+
+    __slots__ = ("cost", "form", "general", "inputs", "machine", "only_reads", "result", "stmt")
+
+    def __init__(self, stmt: nodes.Apply, meaning: Callable[..., Any]) -> None:
+        self.stmt, self.inputs, self.machine = stmt, stmt.inputs, stmt.effects.machine
+        self.general, self.form = (
+            (meaning.general, meaning.batched) if isinstance(meaning, Shortcut) else (meaning, None)
+        )
+        self.only_reads = bool(stmt.effects.reads) and not stmt.effects.writes
+        self.result = stmt.results[0] if len(stmt.results) == 1 else None
+        self.cost = 3 if self.machine else _PLAIN_COSTS.get(stmt.op.unit, 1.5)
+
+
+class Code(Protocol):
+    """What a batch needs of the lowered program."""
+
+    ops: dict[Stmt, BatchedOp]  # A call that has none is dead code.
+    submissions: dict[nodes.Launch, Submission]
+    origins: Origins
+
+    def number(self, constant: Const) -> object: ...
+    def element(self, dtype: DataType) -> np.dtype[Any]: ...
+
+
+class BatchFrame(dict[Any, Any]):
+    """The variables of one function, for one group of iterations. `outer` gives those that it has not assigned."""
+
+    def __init__(self, code: Code, machine: Machine, speculation: Speculation, outer: Callable[[Var], Any]) -> None:
+        self[None] = None
+        self._code, self._machine, self._speculation, self._outer = code, machine, speculation, outer
+        self._size = speculation.group.size
+        self._assigned: set[Var] = set()  # The merge variables among its own.
+        self._returned: Sequence[Any] = ()
+
+    def __missing__(self, operand: Any) -> Any:
+        if type(operand) is tuple:
+            return indices([*map(self.__getitem__, operand)], self._size)
+        value = self[operand] = self._code.number(operand) if isinstance(operand, Const) else self._outer(operand)
+        return value
+
+    def _inner(self, outer: Callable[[Var], Any]) -> BatchFrame:
+        return BatchFrame(self._code, self._machine, self._speculation, outer)
+
+    def run(self, body: Body, depth: int) -> type[Stmt] | None:
+        """Gives the kind of statement that left the body early, if one did. `depth` is that of the runtime scope."""
+        allocated: list[PrivateTensor] = []  # The tensors that one block creates are allocated by one task.
+        ops = self._code.ops
+        for stmt in body:
+            if op := ops.get(stmt):
+                self._apply(op)
+                continue
+            left = None
+            match stmt:
+                case nodes.Apply() | nodes.Mark() | nodes.PythonStatement() | nodes.Rebinding() | nodes.Naming():
+                    pass
+                case nodes.Copy():
+                    self._assigned.update(stmt.targets)
+                    self.update(zip(stmt.targets, [self[each] for each in stmt.values], strict=True))
+                case nodes.If():
+                    left = self._branch(stmt, depth)
+                case nodes.For():
+                    left = self._loop(stmt, depth)
+                case nodes.Call():
+                    self.update(zip(stmt.results, self._call(stmt.function, stmt.args), strict=True))
+                case nodes.Return():
+                    self._returned, left = [self[each] for each in stmt.values], nodes.Return
+                case nodes.Break() | nodes.Continue():
+                    left = type(stmt)
+                case nodes.RuntimeScope():
+                    self._speculation.open_scope(depth + 1)
+                    left = self.run(stmt.body, depth + 1)
+                case nodes.Allocate():
+                    if not allocated:
+                        self._speculation.admit(stmt.loc, depth, allocated)
+                    allocated.append(self._allocate(stmt))
+                case nodes.Launch():
+                    self._launch(stmt)
+                case _:
+                    raise Unbatchable
+            if left:
+                return left
+        return None
+
+    def _apply(self, op: BatchedOp) -> None:
+        inputs, speculation = [*map(self.__getitem__, op.inputs)], self._speculation
+        result: Any = NotImplemented
+        if not _VARYING.isdisjoint(map(type, inputs)) or (op.machine and PrivateTensor in map(type, inputs)):
+            if op.form:
+                result = op.form(speculation, *inputs)
+        elif not op.machine:
+            result = op.general(*inputs)
+        elif op.only_reads:
+            result = op.general(speculation, *inputs)
+        if result is NotImplemented:
+            speculation.gain -= OP_COST + self._size * _ITEM_COST
+            results = self._one_by_one(op, inputs)
+            columns = [results] if op.result else zip(*results, strict=True) if op.stmt.results else []
+            self.update(zip(op.stmt.results, (varying(list(each)) for each in columns), strict=True))
+            return
+        speculation.gain += self._size * op.cost - OP_COST
+        if op.result:
+            self[op.result] = result
+        elif op.stmt.results:
+            self.update(zip(op.stmt.results, result, strict=True))
+
+    def _one_by_one(self, op: BatchedOp, inputs: list[Any]) -> list[Any]:
+        speculation, meaning = self._speculation, op.general
+        if not op.machine:
+            return list(map(meaning, *(column(each, self._size) for each in inputs)))
+        if not op.stmt.effects.writes:
+            inputs = [speculation.as_views(each) if type(each) is PrivateTensor else each for each in inputs]
+        results = []
+        for item, *values in zip(speculation.group.items, *(column(each, self._size) for each in inputs), strict=True):
+            speculation.agent, speculation.items = speculation.agents[item], (item,)
+            results.append(meaning(speculation, *values))
+        speculation.items = speculation.group.items
+        return results
+
+    def _call(self, function: Function, args: Sequence[Any]) -> Sequence[Any]:
+        given = {param.var: self[each] for param, each in zip(function.params, args, strict=True)}
+        frame = self._inner(given.__getitem__)
+        frame.run(function.body, 0)
+        return frame._returned
+
+    def _branch(self, stmt: nodes.If, depth: int) -> type[Stmt] | None:
+        condition = self[stmt.condition]
+        if not isinstance(condition, Varying):
+            return self.run(stmt.then if condition else stmt.otherwise, depth)
+        holds = np.array([*map(bool, condition)]) if (tested := condition.array) is None else tested.astype(bool)
+        if (count := np.count_nonzero(holds)) in (0, self._size):
+            return self.run(stmt.then if count else stmt.otherwise, depth)
+        self._split(holds, lambda frame: frame.run(stmt.then, depth), lambda frame: frame.run(stmt.otherwise, depth))
+        return None
+
+    def _loop(self, loop: nodes.For, depth: int) -> type[Stmt] | None:
+        bounds = self[loop.bounds]
+        if type(bounds) is tuple:
+            for index in range(*bounds):
+                if (left := self.iterate(loop, index, depth)) in (nodes.Break, nodes.Return):
+                    return nodes.Return if left is nodes.Return else None
+            return None
+        self._unequal_loops(loop, [range(*each) for each in bounds.each], depth)
+        return None
+
+    def _unequal_loops(self, loop: nodes.For, ranges: list[range], depth: int) -> None:
+        """All iterations of the batch go round together while they can, and then those with longer loops go on."""
+        shortest = min(map(len, ranges))
+        for turn in range(shortest):
+            if self.iterate(loop, varying([each[turn] for each in ranges]), depth) not in (None, nodes.Continue):
+                raise Unbatchable
+        if longer := [each[shortest:] for each in ranges if len(each) > shortest]:
+            goes_on = np.array([len(each) > shortest for each in ranges])
+            self._split(goes_on, lambda frame: frame._unequal_loops(loop, longer, depth), lambda _: None)
+
+    def iterate(self, loop: nodes.For, index: Any, depth: int) -> type[Stmt] | None:
+        speculation, outside = self._speculation, self._speculation.loops
+        if speculation.gain < -_GREATEST_LOSS or time.monotonic() > self._machine.deadline:
+            raise Unbatchable
+        self[loop.index] = index
+        speculation.loops = LoopStack(outside, loop.index.name, index, speculation.group)
+        left = self.run(loop.body, depth)
+        speculation.loops = outside
+        return left
+
+    def _split(self, chosen: Data, first: Callable[[BatchFrame], Any], second: Callable[[BatchFrame], Any]) -> None:
+        """Run `first` for the chosen iterations and `second` for the others, and join what they assign."""
+        speculation, whole = self._speculation, self._speculation.group
+        assigned: set[Var] = set()
+        parts, speculation.gain = [], speculation.gain - _SPLIT_COST
+        for positions, run in ((chosen.nonzero()[0], first), ((~chosen).nonzero()[0], second)):
+            speculation.group = Group([whole.items[position] for position in positions.tolist()])
+            speculation.items = speculation.group.items
+            frame = self._inner(lambda var, positions=positions: _taken(self[var], positions))  # type: ignore[misc]
+            if run(frame):
+                raise Unbatchable
+            parts.append((positions, frame))
+            assigned |= frame._assigned
+        speculation.group, speculation.items = whole, whole.items
+        self._assigned |= assigned
+        for var in assigned:
+            with suppress(KeyError):  # Some iterations have no value for it, so a later use raises too.
+                self[var] = joined([(positions, frame[var]) for positions, frame in parts], self._size)
+
+    def _allocate(self, stmt: nodes.Allocate) -> PrivateTensor:
+        shape = self[stmt.shape]
+        if type(shape) is not tuple:
+            raise Unbatchable
+        dtype, origin = (
+            self._code.element(stmt.result.type.dtype),
+            self._code.origins.number(stmt.loc, stmt.why_undefined),
+        )
+        tensor = self[stmt.result] = PrivateTensor(shape, dtype, origin, self._speculation.group)
+        return tensor
+
+    def _launch(self, launch: nodes.Launch) -> None:
+        speculation, submission, outside = self._speculation, self._code.submissions[launch], self._speculation.loops
+        held = [[self[each] for each in tensors] for tensors in submission.held]
+        outputs = [self._allocate(each) for each in launch.outputs]
+        self[launch.task_id] = task = speculation.submit(
+            submission, [self[each] for each in launch.deps], held, outputs
+        )
+        speculation.task, speculation.loops = task, None
+        self._call(launch.parts[0].kernel, launch.parts[0].args)
+        speculation.task, speculation.loops = None, outside
+
+
+def _taken(value: Any, positions: Data) -> Any:
+    return value.take(positions) if isinstance(value, Varying) else value
