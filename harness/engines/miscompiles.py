@@ -62,19 +62,22 @@ def run_confirming(executable: Executable, arguments: Sequence[Any], options: Ru
         alone = [each for each in suspects[:_MAX_TRIED] if suspects[1:] and do_harm([each])]
         # Otherwise the one with which the harm begins, as they are added in turn.
         guilty += alone or [suspects[bisect_left(range(1, len(suspects)), True, key=lambda n: do_harm(suspects[:n]))]]
-    if options.config.enable_buffer_ir and program.arch == "a2a3":
-        guilty = [_with_buffer_ir(each, Version(program.version)) for each in guilty]
+    if program.arch == "a2a3":
+        guilty = [_if_mended(each, Version(program.version), options.config.enable_buffer_ir) for each in guilty]
     return replace(finished, findings=[*guilty, *others])
 
 
-def _with_buffer_ir(finding: Finding, version: Version) -> Finding:
-    """The newer lowering mends the fault, but hands some kernels back to the older one. So a warning remains."""
-    if finding.code not in ("miscompile.shared-buffer", "miscompile.freed-buffer", "miscompile.lost-copy"):
+def _if_mended(finding: Finding, version: Version, buffer_ir: bool | None) -> Finding:
+    """Newer compilers mend these faults in some kernels, and we know that only by reading. So a warning remains."""
+    if buffer_ir and finding.code in ("miscompile.shared-buffer", "miscompile.freed-buffer", "miscompile.lost-copy"):
+        mend, doubt = "buffer IR", "`enable_buffer_ir` does not cover this kernel"
+    elif finding.code == "miscompile.shared-buffer" and finding.values["memory"] == "Mat":
+        mend, doubt = "live tiles in Mat", "your PyPTO lacks the fix for tiles in Mat"
+    else:
         return finding
-    if not version.does("buffer IR"):
-        return replace(finding, cure=f"{finding.cure}. {version.note('buffer IR')}")
-    problem = f"{finding.problem}. That happens only if `enable_buffer_ir` does not cover this kernel"
-    return replace(finding, severity="warning", problem=problem)
+    if not version.does(mend):
+        return replace(finding, cure=f"{finding.cure}. {version.note(mend)}")
+    return replace(finding, severity="warning", problem=f"{finding.problem}. That happens only if {doubt}")
 
 
 def _results(finished: Finished) -> list[View]:

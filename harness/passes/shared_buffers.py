@@ -229,8 +229,14 @@ class _CompiledKernel:
         problem = f"here PyPTO writes {name} into the buffer of a tile that is still needed"
         problem += f", the earlier value of {spoilt.name!r}" if spoilt.name else ""
         loc, _ = self._allocation.carriers.get(tile, (step.stmt.loc, None))
+        values = {"memory": spoilt.type.space and spoilt.type.space.name}
         return loc.finding(
-            "miscompile.shared-buffer", problem, "warning" if is_part else "error", cure=_COPY, recoverable=True
+            "miscompile.shared-buffer",
+            problem,
+            "warning" if is_part else "error",
+            cure=_COPY,
+            recoverable=True,
+            values=values,
         )
 
     def body(self, lines: Collection[Loc]) -> Body:

@@ -90,3 +90,26 @@ def test_the_buffer_ir_leaves_a_warning_of_a_shared_buffer(version, enabled, sev
     case = st.case(parse(CARRIED), x, count, x.clone(), golden=lambda _: 5 * x, enable_buffer_ir=enabled)
     result = TestRunner(RunConfig(pypto_version=version)).run(case)
     assert [(each.code, each.severity) for each in result.findings] == [("miscompile.shared-buffer", severity)]
+
+
+CHOSEN = """
+@pl.jit
+def f(x: pl.Tensor, flag: pl.Tensor, y: pl.Out[pl.Tensor]):
+    with pl.at(level=pl.Level.CORE_GROUP):
+        upper = pl.load(x, [0, 0], [16, 16], target_memory=pl.Mem.Mat)
+        lower = pl.load(x, [16, 0], [16, 16], target_memory=pl.Mem.Mat)
+        if pl.read(flag, [0]) > 0:
+            chosen = pl.yield_(upper)
+        else:
+            chosen = pl.yield_(lower)
+        pl.store(pl.matmul(chosen, upper), [0, 0], y)
+    return y
+"""
+
+
+@pytest.mark.parametrize(("version", "severity"), [("2026-11", "warning"), ("2026-08", "error")])
+def test_a_shared_buffer_in_mat_is_a_warning_where_upstream_tests_its_fix(version, severity):
+    x, flag = torch.arange(512.0).reshape(32, 16) % 7, torch.zeros(1, dtype=torch.int32)
+    case = st.case(parse(CHOSEN), x, flag, torch.zeros(16, 16), golden=lambda _: x[16:] @ x[:16])
+    result = TestRunner(RunConfig(pypto_version=version)).run(case)
+    assert [(each.code, each.severity) for each in result.findings] == [("miscompile.shared-buffer", severity)]
