@@ -163,7 +163,7 @@ def _regions(kernel: Function) -> Iterator[Finding]:
 
 
 def _bytes_in_slot(tile: TileType, setup: PipeSetup) -> int:
-    return replace(tile, dtype=setup.payload or tile.dtype).nbytes
+    return replace(tile, dtype=setup.carries(tile.dtype)).nbytes
 
 
 def _transfers(kernel: Function) -> Iterator[Finding]:
@@ -215,7 +215,7 @@ def _peers(parts: dict[str, list[Apply]], stmts: list[Apply]) -> Iterator[Findin
     first: dict[int, tuple[Apply, str]] = {}
     for stmt, setup in signals(stmts, PipeSetup):
         ring = f"dir_mask={setup.directions} and {setup.slots} slots of {setup.slot_size} bytes"
-        ring += f", with c2v_dtype={setup.payload} and pre_relu={setup.relu}" if setup.payload else ""
+        ring += f", with {setup.epilogue.written}" if setup.epilogue else ""
         other, theirs = first.setdefault(setup.pipe, (stmt, ring))
         if ring != theirs:
             yield stmt.loc.finding(

@@ -164,6 +164,7 @@ class Case(PTOTestCase):
         self.tensors, self.scalars = list(tensors), kernel.scalar_specs(list(scalars))
         self.platform = platform and choose("platform", platform, KNOWN_PLATFORM_IDS)
         self.rtol, self.atol, self.enable_buffer_ir = rtol, atol, enable_buffer_ir
+        self.strategy, self.memory_planner = strategy, memory_planner
 
     def __repr__(self) -> str:
         return f"Case({self.name!r}, {self.kernel!r})"

@@ -86,7 +86,12 @@ CHANGES: dict[str, tuple[Change, ...]] = {
         *(_proposed(f"pl.tile.{each}") for each in ("quant", "dequant", "gemv_mx", "gemv_mx_acc", "gemv_mx_bias")),
         *(_proposed(f"pl.system.{each}") for each in ("get_buf", "rls_buf", "set_intra_block", "wait_intra_block")),
         *(_proposed(f"pl.{each}", "aiv_subblockid") for each in ("tpush_to_aic", "tpop_from_aic")),
-        *(_proposed(f"pl.{side}_initialize_pipe", key) for side in ("aic", "aiv") for key in ("c2v_dtype", "pre_relu")),
+        *(
+            _proposed(f"pl.{side}_initialize_pipe", key)
+            for side in ("aic", "aiv")
+            for key in ("c2v_dtype", "pre_relu", "acc_push_epilogue")
+        ),
+        *(_proposed(f"pl.{level}set_quant_{each}") for level in ("", "system.") for each in ("scalar", "vector")),
         *(_proposed(f"pl.matmul_mx{form}", "acc_phase") for form in ("", "_acc", "_bias")),
         *(_proposed("pl.tensor.view", each) for each in ("offsets", "steps")),
         _proposed("pl.tensor.subview"),
@@ -151,6 +156,7 @@ CHANGES: dict[str, tuple[Change, ...]] = {
         Behaviour("empty launches", "a launch is skipped if its number of blocks turns out not to be positive"),
         Behaviour("positional fill value", "pl.tile.full takes its value by position too"),
         Behaviour("buffer IR", "`enable_buffer_ir=True` on a2a3 gives the tiles that a loop carries their own buffers"),
+        Behaviour("live tiles in Mat", "upstream's tests on a2a3 expect a tile in Mat to keep its buffer while needed"),
         Behaviour("no scalar results", "a kernel cannot return a scalar"),
         Behaviour("annotations cast", "an INDEX takes the integer dtype of the variable that it is assigned to"),
         Behaviour("layouts agree", "an argument must have the layout that its parameter declares"),

@@ -89,8 +89,9 @@ ARCHITECTURES = {
     "a5": Architecture(
         name="a5",
         clusters=36,
-        kib={"Vec": 240, "Mat": 512, "Left": 64, "Right": 64, "Acc": 256, "Bias": 4, "LeftScale": 4, "RightScale": 4},
-        routes={**_ROUTES, "Mat": (*_ROUTES["Mat"], "LeftScale", "RightScale")},
+        kib={"Vec": 240, "Mat": 512, "Left": 64, "Right": 64, "Acc": 256}
+        | dict.fromkeys(("Bias", "LeftScale", "RightScale", "Scaling"), 4),
+        routes={**_ROUTES, "Mat": (*_ROUTES["Mat"], "LeftScale", "RightScale", "Scaling")},
         product_extent=4095,
         loaded_rows=None,
         accumulator_rows={DataType.FP32: 16, DataType.INT32: 16},

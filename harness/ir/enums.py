@@ -2,7 +2,7 @@
 
 from enum import Enum, IntEnum
 
-MemorySpace = Enum("MemorySpace", "DDR Vec Mat Left Right Acc Bias LeftScale RightScale ScalarLocal")
+MemorySpace = Enum("MemorySpace", "DDR Vec Mat Left Right Acc Bias LeftScale RightScale ScalarLocal Scaling")
 FunctionType = Enum("FunctionType", "Opaque Orchestration InCore AIC AIV Group Spmd Inline Graph")
 ForKind = Enum("ForKind", "Sequential Parallel Unroll Pipeline")
 ParamDirection = Enum("ParamDirection", "In Out InOut")

@@ -7,14 +7,26 @@ from harness.core.dtypes import DataType
 TO_VECTOR, TO_CUBE = 1, 2  # The directions of a pipe, which are the bits of `dir_mask`.
 
 
+class Epilogue(NamedTuple):
+    """What becomes of an accumulator on its way to the vector side."""
+
+    written: str  # In the kernel's terms.
+    source: DataType | None  # None for any.
+    result: DataType | None  # None if it keeps its dtype.
+    relu: bool
+    scale: str = ""  # The op that sets it.
+
+
 class PipeSetup(NamedTuple):
     pipe: int
     side: str  # "aic" or "aiv".
     directions: int
     slots: int
     slot_size: int
-    payload: DataType | None = None  # What an accumulator becomes on its way to the vector side.
-    relu: bool = False
+    epilogue: Epilogue | None = None
+
+    def carries(self, pushed: DataType) -> DataType:
+        return (self.epilogue and self.epilogue.result) or pushed
 
 
 class Transfer(NamedTuple):

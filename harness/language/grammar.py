@@ -412,7 +412,7 @@ class Grammar:
             of_buffer = isinstance(value, ast.Attribute) and value.attr not in ("shape", "dtype")
             if each.arg is None:
                 self._refuse(call, "write its keywords out")
-            elif not (is_python or of_buffer or each.arg == "attrs"):
+            elif not (is_python or of_buffer or each.arg in ("attrs", "acc_push_epilogue")):
                 self._expression(value)
 
 

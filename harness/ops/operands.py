@@ -23,6 +23,7 @@ Scalar = Expr[ScalarType]
 Index = Expr[ScalarType]
 Indices = tuple[Expr[ScalarType], ...]
 Shape = tuple[int, ...]
+Fields = tuple[tuple[str, str], ...]  # A dict of strings, as its items.
 
 # Each of these also tells checks and mutation what a parameter is for. The string names the `KINDS` that it accepts.
 Left = Annotated[Tile, OperandRole.LEFT, "Tile"]
@@ -119,6 +120,11 @@ def _list_of(item: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return convert
 
 
+def _fields(value: Any) -> Any:
+    is_taken = isinstance(value, dict) and all(isinstance(each, str) for each in (*value, *value.values()))
+    return tuple(value.items()) if is_taken else _REFUSED
+
+
 def _member(kind: type[Enum]) -> Callable[[Any], Any]:
     def convert(value: Any) -> Any:
         value = constant(value)
@@ -141,6 +147,7 @@ KINDS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "float": ("a compile-time number", _static(numbers.Real)),
     "bool": ("True or False", _static(int)),
     "str": ("a string", _static(str)),
+    "Fields": ("a dict of strings", _fields),
     "None": ("None", lambda value: None if value is None else _REFUSED),
     "Any": ("anything", lambda value: value),
     "DataType": ("a dtype", _member(DataType)),

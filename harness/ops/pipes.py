@@ -5,15 +5,14 @@ from __future__ import annotations
 import copy
 from collections.abc import Generator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
-
-import numpy as np
 
 from harness.card.graph import Agent
 from harness.card.machine import Machine
 from harness.card.scheduler import Wait
 from harness.card.sync import PIPE_SLOTS, Pipe, pipes_of
-from harness.card.values import NUMPY, Partial, TileValue, corner, embed, settle, track
+from harness.card.values import Partial, TileValue, corner, embed, settle, track
 from harness.core.dtypes import DataType
 from harness.core.finding import Fault
 from harness.ir.enums import MemorySpace
@@ -23,8 +22,9 @@ from harness.ir.placement import CUBE, LANES, VECTOR, split_axis
 from harness.ir.signals import TO_CUBE, TO_VECTOR, PeerBuffer, PipeSetup, Release, Reservation, Transfer
 from harness.ir.types import ScalarType, TileType
 from harness.ops.builder import Site
+from harness.ops.epilogues import epilogue_of, finished
 from harness.ops.lanes import half, halved, joined
-from harness.ops.operands import Index, Shape, Switch, Tile
+from harness.ops.operands import Fields, Index, Shape, Switch, Tile
 from harness.ops.plan import Plan
 from harness.ops.registry import Family
 
@@ -95,14 +95,12 @@ def _initializer(side: str) -> None:
         id: int | None = None,
         c2v_dtype: DataType | None = None,
         pre_relu: Switch | None = None,
+        acc_push_epilogue: Fields | None = None,
     ) -> Plan:
         site.need_kernel()
-        if c2v_dtype or pre_relu:
-            site.need_a5()
-            if c2v_dtype not in (DataType.FP32, DataType.FP16, DataType.BF16) or dir_mask != TO_VECTOR:
-                site.fail(
-                    "syntax.argument", "a pipe that converts has `dir_mask=1`, and FP32, FP16 or BF16 as `c2v_dtype`"
-                )
+        epilogue = epilogue_of(site, acc_push_epilogue, c2v_dtype, pre_relu)
+        if epilogue and dir_mask != TO_VECTOR:
+            site.fail("syntax.argument", "a pipe that converts has `dir_mask=1`")
         if dir_mask not in (1, 2, 3):
             site.fail(
                 "syntax.argument", f"`dir_mask` is 1 (cube to vector), 2 (vector to cube) or 3 (both), not {dir_mask}"
@@ -115,7 +113,7 @@ def _initializer(side: str) -> None:
         if (local_slot_num or 0) > slots:
             site.fail("syntax.argument", f"`local_slot_num` is {local_slot_num}, and the ring has only {slots} slots")
 
-        setup = PipeSetup(id or 0, side, dir_mask, slots, slot_size, c2v_dtype, bool(pre_relu))
+        setup = PipeSetup(id or 0, side, dir_mask, slots, slot_size, epilogue)
         site.builder.pipes[setup.pipe, side] = setup
 
         def run(machine: Machine) -> None:
@@ -126,16 +124,6 @@ def _initializer(side: str) -> None:
 
 _initializer("aic")
 _initializer("aiv")
-
-
-def _converted(value: TileValue, given: TileType, split: int, dtype: DataType, relu: bool) -> TileValue:
-    """What a pipe with a `c2v_dtype` delivers. Ties go to even."""
-    if split or (given.dtype, given.space) != (DataType.FP32, MemorySpace.Acc):
-        raise Fault("signature.pipe", f"a pipe with a `c2v_dtype` takes an FP32 product with split=0, not {given}")
-    tile = track(value)
-    data = np.maximum(tile.data, 0) if relu else tile.data
-    is_wide = data.itemsize == 8
-    return settle(data if is_wide else data.astype(NUMPY[dtype]), tile.valid, tile.undef)
 
 
 def _check_lane(site: Site, lane: Index | None, split: int) -> None:
@@ -157,12 +145,15 @@ def _push(site: Site, direction: int, tile: Tile, split: int, id: int | None, la
     _check_transfer(site, split, tile.type.shape)
     _check_lane(site, lane, split)
 
-    def run(machine: Machine, value: TileValue, named: int | None) -> Generator[Wait, None, None]:
+    def run(machine: Machine, value: TileValue, named: int | None, wide: bool = False) -> Generator[Wait, None, None]:
         rings = pipes_of(machine, direction, id, on_cube=direction == TO_VECTOR)
         setup = machine.shared.get((PipeSetup, id or 0, "aic" if direction == TO_VECTOR else "aiv"))
         slots, type = setup.slots if setup else PIPE_SLOTS, tile.type
-        if setup and setup.payload:
-            value, type = _converted(value, type, split, setup.payload, setup.relu), replace(type, dtype=setup.payload)
+        if setup and setup.epilogue:
+            if split:
+                raise Fault("signature.pipe", f"a pipe that converts takes split=0, not {split}")
+            value = finished(machine, id or 0, setup.epilogue, value, type, wide)
+            type = replace(type, dtype=setup.carries(type.dtype))
         reason = f"a free slot in pipe {id or 0}: all {slots} are pushed and not freed"
         yield reason, lambda: all(ring.taken < slots for ring in rings)
         for ring in rings:
@@ -174,8 +165,9 @@ def _push(site: Site, direction: int, tile: Tile, split: int, id: int | None, la
 
     plan = Plan(None, run, [tile, lane], machine=True, waits=True, signal=Transfer(id or 0, direction, True, split))
     written = site.builder.pipes.get((id or 0, "aic")) if direction == TO_VECTOR else None
-    if written and written.payload and written.payload is not DataType.FP32:
-        plan.rounds = written.payload, "rint"
+    if written and (arrives := written.carries(tile.type.dtype)) is not tile.type.dtype:
+        plan.rounds = arrives, "rint"
+    plan.wide = partial(run, wide=True)
     return plan
 
 

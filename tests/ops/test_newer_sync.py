@@ -5,7 +5,7 @@ import torch
 from corekit import A, B, finds, gives, group, kernel
 from opkit import covers, execute
 
-from harness import DataType, TensorSpec
+from harness import DataType, RunConfig, TensorSpec, TestRunner, st
 from harness.language.source import parse
 
 FLAG = "pl.system.{}_flag(pl.PipeType.MTE2, pl.PipeType.V, {})"
@@ -63,9 +63,9 @@ def test_the_cube_tells_each_lane_by_an_event_of_its_own():
     assert handover(1).kinds == {"deadlock"}
 
 
-def converting(cube, vector=None, popped="BF16", arch="a5"):
+def converting(cube, vector=None, popped="BF16", arch="a5", product=PRODUCT):
     return group(
-        f"""pl.aic_initialize_pipe(dir_mask=1, slot_size=2048, {cube}){PRODUCT}pl.tpush_to_aiv(product, split=0)""",
+        f"""pl.aic_initialize_pipe(dir_mask=1, slot_size=2048, {cube}){product}pl.tpush_to_aiv(product, split=0)""",
         f"""
         pl.aiv_initialize_pipe(pl.reserve_buffer(name="down", size=16384), dir_mask=1, slot_size=2048, {vector or cube})
         got = pl.tpop_from_aic(shape=[32, 32], dtype=pl.{popped})
@@ -81,6 +81,69 @@ def test_a_pipe_rectifies_and_narrows_a_product():
     gives(converting("c2v_dtype=pl.BF16, pre_relu=True"), (A @ B).relu().bfloat16().float())
     finds(converting("c2v_dtype=pl.BF16", popped="FP16"), "signature", "tpop_from_aic")
     finds(converting("c2v_dtype=pl.BF16, pre_relu=True", "c2v_dtype=pl.BF16"), "signature", "aiv_init", "pre_relu")
+
+
+def epilogue(quant, relu="no_relu", layout="nz2nd"):
+    return "acc_push_epilogue=" + repr({"layout": layout, "quant": quant, "relu": relu})
+
+
+@covers("pl.set_quant_scalar")
+def test_a_pipe_scales_after_its_relu():
+    scaling, sets = epilogue("qf322f16_pre_scalar", "normal_relu"), "pl.set_quant_scalar(pl.const(-0.5, pl.FP32))\n"
+    gives(converting(scaling, popped="FP16", product=PRODUCT + sets), ((A @ B).relu() * -0.5).half().float())
+    gives(converting(epilogue("f32_bf16")), (A @ B).bfloat16().float())
+    finds(converting(scaling, popped="FP16"), "signature", "tpush_to_aiv", "call pl.set_quant_scalar first")
+    finds(converting(epilogue("f32_bf16"), product=PRODUCT + sets), "syntax", "set_quant_scalar", "'deqf16_scalar'")
+    finds(converting(epilogue("deqf16_scalar"), popped="FP16", product=PRODUCT + sets), "signature", "tpush", "INT32")
+    finds(converting(epilogue("f32_bf16"), epilogue("f32_bf16", "normal_relu")), "signature", "aiv_init", "normal_relu")
+    assert "takes only 'no_convert'" in converting(epilogue("f32_bf16", layout="nz2nz")).text
+
+
+COLUMN_SCALES = """
+def make():
+    @pl.jit.aic
+    def cube(a: pl.Tensor, words: pl.Tensor):
+        pl.aic_initialize_pipe(pl.import_peer_buffer(name="down", peer_func="vector"), dir_mask=1,
+                               slot_size=2048, {0})
+        pl.set_quant_vector(pl.move(pl.load(words, [0, 0], [1, 32], target_memory=pl.Mem.Mat), pl.Mem.Scaling))
+        tile = pl.load(a, [0, 0], [32, 32], target_memory=pl.Mem.Mat)
+        pl.tpush_to_aiv(pl.matmul(tile, tile), split=0)
+
+    @pl.jit.aiv
+    def vector(out: pl.Out[pl.Tensor]):
+        pl.aiv_initialize_pipe(pl.reserve_buffer(name="down", size=16384), dir_mask=1,
+                               slot_size=2048, {0})
+        got = pl.tpop_from_aic(shape=[32, 32], dtype=pl.FP16)
+        pl.store(got, [0, 0], out)
+        pl.tfree_to_aic(got)
+        return out
+
+    @pl.jit.incore(level=pl.Level.CORE_GROUP)
+    def both(a: pl.Tensor, words: pl.Tensor, out: pl.Out[pl.Tensor]):
+        cube(a, words)
+        return vector(out)
+
+    @pl.jit
+    def main(a: pl.Tensor, words: pl.Tensor, out: pl.Out[pl.Tensor]):
+        return both(a, words, out)
+
+    return main
+
+main = make()
+"""
+
+
+@covers("pl.set_quant_vector")
+def test_a_pipe_scales_each_column_and_a_wide_run_follows_it():
+    a, scales = (A * 20).to(torch.int8), torch.linspace(0.001, 0.01, 32)[None]
+    tensors = {"a": a, "words": scales.view(torch.int32).long(), "out": torch.zeros(32, 32).half()}
+    program = parse(COLUMN_SCALES.format(epilogue("deqf16_vec")))
+
+    def case(gain):
+        return st.case(program, inputs=tensors, golden=lambda t: t["a"].float() @ t["a"].float() * scales * gain)
+
+    gives(execute(program, case(1).tensors, tensors, "a5"), (a.float() @ a.float() * scales).half())
+    assert [TestRunner(RunConfig(platform="a5sim")).run(case(gain)).passed for gain in (1, 1.01)] == [True, False]
 
 
 TYPED = """

@@ -143,7 +143,7 @@ class WideLowered(WrappedLowered):
             widening.kept_casts[stmt.loc] = f"rounds to {stmt.results[0].type.dtype}"
         widening.chained |= plan.via is not None
         if stmt.effects.waits:  # It only passes a tile on.
-            return plan.run
+            return plan.wide or plan.run
         if plan.wide:
             run = plan.wide
         elif plan.uses_bits:
