@@ -119,7 +119,11 @@ class Finding:
 
     def __str__(self) -> str:
         label = self.kind if self.severity == "error" else f"{self.kind}, warning"
-        text = _with_short_paths(f"[{label}] {self.message}")
+        return f"[{label}] {self.with_source()}"
+
+    def with_source(self) -> str:
+        """The message, and then the place and its source line."""
+        text = _with_short_paths(self.message)
         if self.file and self.line:
             source = line_of(self.file, self.line).strip()
             source = source if len(source) <= _MAX_QUOTED else f"{source[:_MAX_QUOTED]} ..."

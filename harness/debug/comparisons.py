@@ -21,9 +21,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from harness.core.ambient import Ambient
 from harness.core.source import Place, caller_place, is_ours, is_users
-from harness.core.torch_private import function_modes
+from harness.core.torch_private import function_modes, without_function_modes
 from harness.debug.torch_log import TorchLog, address_of, is_plain
 
 _MAX_ADDRESSES = 256  # Of the copies that are remembered.
@@ -50,8 +49,6 @@ _JOINS = _names("cat concat concatenate stack")
 _EXPORTS = _names("numpy array")
 _READS = _names("max min amax amin sum mean norm abs lt le gt ge any all tolist item")
 _WATCHED = _COMPARISONS | _READS | _CONVERSIONS | _SELECTIONS | _JOINS | _EXPORTS
-
-_IN_NUMPY = Ambient(False)  # While we look at a comparison of arrays, with torch functions that the mode would see.
 
 Selection = Tensor | slice  # Of a flat tensor.
 _ALL = slice(None)
@@ -202,7 +199,7 @@ class Comparisons(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or self._is_stopped or _IN_NUMPY.get():
+        if torch.compiler.is_compiling() or self._is_stopped:
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "").strip("_")
         if not self.log.is_full and (place := _users_place()):
@@ -341,7 +338,7 @@ class _WatchedArray(np.ndarray[Any, Any]):
         call = partial(func, *map(_unwatched, args), **{key: _unwatched(each) for key, each in kwargs.items()})
         if not (self.comparisons and name in _COMPARISONS):
             return call()
-        with _IN_NUMPY.using(True):
+        with without_function_modes():  # Our own torch calls are none of the script's.
             return self.comparisons.compare(name, call, [_as_tensor(each) for each in args[:2]])
 
     def __repr__(self) -> str:

@@ -94,7 +94,7 @@ class LaunchExplainer:
                 for first in self._suspects(reference, backward, name, index, self.gradients(reference, name, index)):
                     assert first.file and first.line
                     place = Related("the first suspect", first.file, first.line)
-                    said = textwrap.indent(str(first).removeprefix("[mismatch] "), "    ")
+                    said = textwrap.indent(first.with_source(), "    ")
                     return replace(warning, problem=f"{warning.problem}\n{said}", related=(*warning.related, place))
         return warning
 

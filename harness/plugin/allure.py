@@ -114,7 +114,7 @@ class ResultsFolder:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         known = facts(self.config, report)
         if crashed(report):
-            self.lost[report.nodeid] = known, "crash", f"[crash] {report.longreprtext}"
+            self.lost[report.nodeid] = known, "crash", report.longreprtext
         for name, values in self.seen.items() if known.records else ():
             values.update(known.values(name))
 

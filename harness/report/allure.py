@@ -48,15 +48,12 @@ def amend(result: TestResult, facts: Facts, steps: Iterable[TestStepResult] = ()
     if result.status in ("failed", "broken") and (kind := facts.kind()):
         own = result.statusDetails or StatusDetails()
         result.status = "broken" if kind in NO_VERDICT else result.status
+        # A message's first word chooses its category, and an error's headline starts with that word already.
+        mark = "" if facts.findings()[0]["severity"] == "error" else f"[{kind}]\n"
         # Allure prints each message whole in its list of categories, so the details go to the trace.
-        result.statusDetails = StatusDetails(message=_marked(kind, facts.brief()), trace=own.trace)
+        result.statusDetails = StatusDetails(message=mark + facts.brief(), trace=own.trace)
     if details := result.statusDetails:
         details.message, details.trace = printable(details.message or ""), printable(details.trace or "")
-
-
-def _marked(kind: str, message: str) -> str:
-    """A message's first word chooses its category."""
-    return message if message.startswith(f"[{kind}]") else f"[{kind}]\n{message}"
 
 
 def phase_steps(
@@ -84,7 +81,7 @@ def write_fault(folder: Path, facts: Facts, kind: str | None, message: str) -> N
         Label(name, value) for name, value in (suites | {"host": facts.planned.get("host")}).items() if value
     ]
     amend(result, facts)
-    head = _marked(kind, message) if kind else message
+    head = f"[{kind}] {message}" if kind else message
     result.status = "broken"
     result.statusDetails = StatusDetails(message=printable(f"{head}\n\n{facts.explanation()}".strip()))
     AllureFileLogger(folder).report_result(result)  # type: ignore[no-untyped-call]
