@@ -17,7 +17,4 @@ def install(platform: str | None = None, *, engine: str | None = None) -> None:
         config = RunConfig(platform=Inherited(chosen), engine=engine or "auto")
         engines.choose_engine(config.engine, chosen)  # A card is never silently simulated.
         set_default_config(config)
-    if engines.uses_standin(engine or "auto"):
-        standin.install()
-    else:
-        standin.simulate_beside_toolchain()
+    standin.provide(engine or "auto")

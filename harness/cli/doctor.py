@@ -19,9 +19,8 @@ from harness.core.finding import CaseError
 from harness.core.names import choose
 from harness.core.platforms import ALL_PLATFORM_IDS, arch_of
 from harness.core.versions import installed_version
-from harness.devices import Device, DeviceError, find_devices, locks, parse_device_ids
-from harness.devices.discovery import NOUNS, discover
-from harness.devices.pool import POOL
+from harness.devices import pool
+from harness.devices.discovery import NOUNS, Device, DeviceError, discover, find_devices, parse_device_ids
 from harness.engines.toolchain import installation
 from harness.session.nightly import HOW_TO_GET, find_allure
 
@@ -107,13 +106,13 @@ def _devices(probe: bool) -> Iterator[Diagnosis]:
     except DeviceError as error:
         yield Diagnosis("failed", "locks", str(error))
     else:
-        yield Diagnosis("ok", "locks", str(locks.lock_folder()))
+        yield Diagnosis("ok", "locks", str(pool.lock_folder()))
 
 
 def _is_free(lock_name: str) -> bool:
-    lock = locks.try_lock(lock_name)
+    lock = pool.try_lock(lock_name)
     if lock is not None:
-        locks.unlock(lock)
+        pool.unlock(lock)
     return lock is not None
 
 
@@ -121,10 +120,10 @@ def _condition(device: Device) -> tuple[str, str]:
     try:
         if device.lock_name and not _is_free(device.lock_name):
             return "busy", "another run holds it, so it was not probed"
-        with POOL.lease([device], through_torch=device.family == "cuda"):
+        with pool.POOL.lease([device], through_torch=device.family == "cuda"):
             return "ok", "passed its probe"
     except CaseError as error:
-        reason = POOL.set_aside[device][1] if device in POOL.set_aside else str(error)
+        reason = pool.POOL.set_aside[device][1] if device in pool.POOL.set_aside else str(error)
         cure = "Leave it out with --device, or have it reset."
         if "+cpu" in (_version("torch") or "") and device.family == "cuda":
             cure = "This torch is built for the CPU only: install a CUDA build."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import fcntl
 import os
 import re
 import threading
@@ -11,11 +12,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from harness.core.config import PRESENT_TEST
 from harness.core.finding import CaseError, Finding
-from harness.devices import locks, torch_device
+from harness.devices import torch_device
 from harness.devices.discovery import HOST, Device, DeviceError, ask_driver, find_devices
 from harness.devices.requirements import fits
 from harness.devices.wire import Message
@@ -144,8 +146,8 @@ class Pool:
                 yield self._held
             elif device.lock_name is None:
                 yield Lease(device, self, None, check)
-            elif (lock := locks.try_lock(device.lock_name)) is not None:
-                taken.callback(locks.unlock, lock)
+            elif (lock := try_lock(device.lock_name)) is not None:
+                taken.callback(unlock, lock)
                 yield Lease(device, self, lock, check)
 
     def run(self, job: Callable[[Device], T] | Message, leases: Sequence[Lease], timeout: float | None) -> T:
@@ -235,3 +237,48 @@ def cards_for_ranks(config: RunConfig, ranks: int) -> list[Device]:
 def lease_together(config: RunConfig, ranks: int) -> contextlib.AbstractContextManager[JointLease]:
     """Wait until there is a free, sound card for every rank. Raises CaseError."""
     return POOL.lease_together(cards_for_ranks(config, ranks), ranks)
+
+
+# Each device has one lock file, shared by every process and user of the host. The kernel frees it when its holder dies.
+
+
+def lock_folder() -> Path:
+    """Not under TMPDIR, which differs between users and between CI jobs."""
+    return Path(os.environ.get("PTO_HARNESS_LOCK_DIR") or "/tmp/pto-harness-locks")
+
+
+def try_lock(name: str) -> int | None:
+    """A descriptor that holds the lock until `unlock`, or None if somebody else has it."""
+    path = lock_folder() / f"{name}.lock"
+    try:
+        descriptor = _open(path)
+    except OSError as error:
+        raise DeviceError(
+            f"cannot open the device lock {path}: {error.strerror}. "
+            "Set PTO_HARNESS_LOCK_DIR to one folder that all users of the devices can write to"
+        ) from None
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    return descriptor
+
+
+def unlock(descriptor: int) -> None:
+    fcntl.flock(descriptor, fcntl.LOCK_UN)  # Closing is not enough: a worker may have a copy of the descriptor.
+    os.close(descriptor)
+
+
+def _open(path: Path) -> int:
+    """Lock files are empty, opened for reading, and never removed: removal would let two holders lock two files."""
+    with contextlib.suppress(FileExistsError):
+        path.parent.mkdir(parents=True)
+        path.parent.chmod(0o1777)
+    # In a sticky folder Linux refuses a plain O_CREAT on another user's file, so create and open are two steps.
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL, 0o444)
+    except FileExistsError:
+        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    os.fchmod(descriptor, 0o444)  # Whatever the umask.
+    return descriptor

@@ -13,7 +13,7 @@ from harness.core.engine import Execution, Purpose, Undefined
 from harness.core.finding import CaseError, Finding
 from harness.core.ranges import show_ranges
 from harness.core.source import Place, definition_place, signature_of
-from harness.devices import lease, pack, start_worker
+from harness.devices.pool import lease, pack, start_worker
 from harness.engines.binding import Spec, names_out_of_order
 
 if TYPE_CHECKING:

@@ -24,7 +24,8 @@ from harness.core.ranks import checked, no_host_orchestrator, rank_count
 from harness.core.rings import RING_VARIABLES, resolve_rings
 from harness.core.source import Place
 from harness.core.specs import ScalarSpec, TensorSpec
-from harness.devices import Device, cards_for_ranks, lease, lease_together, pack, start_worker
+from harness.devices.discovery import Device
+from harness.devices.pool import cards_for_ranks, lease, lease_together, pack, start_worker
 from harness.devices.torch_device import LaunchTimes
 from harness.engines.embedded import EmbeddedEngine, Simulation
 from harness.engines.toolchain import builds, dumps, entry, jobs

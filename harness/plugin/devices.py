@@ -50,7 +50,7 @@ def _count_devices(config: pytest.Config) -> int:
     text, engine, device = option(config, "platform"), option(config, "engine"), option(config, "device")
     if text in SIM_PLATFORM_IDS and engine != "native":
         return 0
-    from harness.devices import DeviceError, find_devices, parse_device_ids
+    from harness.devices.discovery import DeviceError, find_devices, parse_device_ids
 
     try:
         platforms = ["cpu"] if text in SIM_PLATFORM_IDS else parse_platforms(text)

@@ -231,7 +231,7 @@ def device_ids_of(config: pytest.Config) -> list[int]:
     cards = [p for p in chosen.platforms if is_card(p, chosen.engines[p])]
     if chosen.config.device_ids or not cards or chosen.config.codegen_only:
         return list(chosen.config.device_ids or [0])
-    from harness.devices import find_devices
+    from harness.devices.discovery import find_devices
 
     return [device.index for device in find_devices(cards[0])]
 

@@ -46,7 +46,7 @@ def run_as_test(item: pytest.Item, line: int, arguments: Sequence[str], scratch:
     with ExitStack() as stack:
         device, where = config.device_id, f"PyPTO's simulator {config.platform}"
         if is_card(config.platform, engine):
-            from harness.devices import lease
+            from harness.devices.pool import lease
 
             try:
                 card = stack.enter_context(lease(config)).device

@@ -87,7 +87,7 @@ def describe_platforms(config: pytest.Config) -> list[str]:
         if engine == "embedded":
             line += " (simulated)"
         elif is_card(platform, engine) and _executes_here(config):
-            from harness.devices import find_devices
+            from harness.devices.discovery import find_devices
 
             line += f" on {', '.join(map(str, find_devices(platform, chosen.config.device_ids)))}"
         if engine == "pypto":

@@ -253,7 +253,7 @@ class Options:
         """Raises ValueError for a value that is not valid."""
         device_ids = None
         if self["device"] is not None:
-            from harness.devices import parse_device_ids
+            from harness.devices.discovery import parse_device_ids
 
             device_ids = parse_device_ids(self["device"])
         swimlane = self["chip-swimlane-level"]

@@ -112,10 +112,7 @@ class ScriptProcess:
     def in_force(self) -> Iterator[None]:
         """Kernels that are called in this block follow the script's options, and are written to its journal."""
         options = self.script.options
-        if engines.uses_standin(options["engine"]):
-            standin.install()
-        elif not options["no-simulate"]:
-            standin.simulate_beside_toolchain()
+        standin.provide(options["engine"], simulate=not options["no-simulate"])
         os.register_at_fork(after_in_child=self._forked)
         with ExitStack() as stack:
             stack.enter_context(RECENT_CALLS.using(self.recent, all_threads=True))

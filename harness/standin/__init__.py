@@ -8,19 +8,20 @@ from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
 
-from harness.engines import STANDIN_ORIGIN
-from harness.standin.upstream import has_module
+from harness import engines
+from harness.core.config import Inherited, RunConfig, set_default_config
+from harness.core.names import choose
+from harness.core.platforms import ALL_PLATFORM_IDS, DEFAULT_PLATFORM
+from harness.standin.modules import Module, has_module
 
 
 class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         if not has_module(name):
             return None
-        return ModuleSpec(name, self, origin=STANDIN_ORIGIN, is_package=True)  # type: ignore[arg-type]
+        return ModuleSpec(name, self, origin=engines.STANDIN_ORIGIN, is_package=True)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
-        from harness.standin.modules import Module
-
         return Module(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
@@ -66,3 +67,11 @@ def simulate_beside_toolchain() -> None:
         wrap_entry_points()
     elif not any(isinstance(each, _AfterRealImport) for each in sys.meta_path):
         sys.meta_path.insert(0, _AfterRealImport())
+
+
+def provide(engine: str, *, simulate: bool = True) -> None:
+    """Decide what `import pypto` gives under this `--engine`: the stand-in, or the toolchain with our checks beside."""
+    if engines.uses_standin(engine):
+        install()
+    elif simulate:
+        simulate_beside_toolchain()

@@ -11,9 +11,10 @@ from typing import Any, ParamSpec, TypeVar
 
 from harness.core import accepted
 from harness.core.ambient import Ambient
-from harness.core.config import RunConfig, session_config
+from harness.core.config import RunConfig, resolve_config, session_config
 from harness.core.finding import CaseError, Finding, errors_first
 from harness.core.source import caller_place, is_users
+from harness.core.versions import version_of
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -40,14 +41,6 @@ class BadTensor(ValueError):
 def telling(hear: Hearer, *, all_threads: bool = False) -> AbstractContextManager[None]:
     """After each call, `hear` gets the findings that were raised or shown, even those that the caller catches."""
     return _HEARERS.using((*_HEARERS.get(), hear), all_threads=all_threads)
-
-
-@contextmanager
-def recording() -> Iterator[dict[Finding, None]]:
-    """Keeps those findings, once each and in order."""
-    record: dict[Finding, None] = {}
-    with telling(lambda findings: record.update(dict.fromkeys(findings))):
-        yield record
 
 
 def _record(findings: Sequence[Finding]) -> None:
@@ -94,6 +87,13 @@ def deliver(findings: Iterable[Finding], config: RunConfig) -> None:
     _record(left)
     for finding in left:
         warn(finding)
+
+
+def require_in_version(name: str, parameter: str | None = None, config: RunConfig | None = None) -> None:
+    """Raise if this run's version of PyPTO lacks a function or its parameter, unless that is accepted."""
+    resolved = resolve_config(config)
+    if fault := version_of(resolved.pypto_version).refusal(name, parameter):
+        deliver([fault.at(*caller_place())], resolved)
 
 
 def warn_of_files(what: str) -> None:

@@ -38,9 +38,9 @@ from harness.language.missing import Missing, lacking
 from harness.language.parameters import annotation_of
 from harness.language.source import ProgramSource, Source
 from harness.standin import build_folder
-from harness.standin.boundary import BadCall, BadTensor, deliver, entry_point, recording, refusal, warn_of_files
+from harness.standin.boundary import BadCall, BadTensor, deliver, entry_point, refusal, telling, warn_of_files
 from harness.standin.build_folder import Build, host_shape
-from harness.standin.worker import worker_for
+from harness.standin.device_tensor import worker_for
 
 if TYPE_CHECKING:
     import torch
@@ -285,13 +285,14 @@ class CompiledProgram:
             raise BadCall(f"{wanted}, not {len(args)}")
         values = [number(each) for each in args]
         for index in self.output_indices if returns else ():
-            values.insert(index, self._output(index))
+            values.insert(index, _allocated(self._params[index]))
         resolved = settings(self._config, config)
         if resolved.any_dfx_enabled() and not session_config().any_dfx_enabled():
             warn_of_files("no trace is recorded")
         if worker := worker_for(resolved):
             worker._load(self)
-        with recording() as found:
+        found: dict[Finding, None] = {}  # Once each, in order.
+        with telling(lambda findings: found.update(dict.fromkeys(findings))):
             try:
                 self._launch(values, resolved, self.output_indices if returns else [], session)
                 deliver((each for each in self._saved.findings if each.code == PYTHON_STATEMENT), resolved)
@@ -304,9 +305,6 @@ class CompiledProgram:
                     self._write_findings()
         outputs = tuple(values[index] for index in self.output_indices)
         return None if not returns else outputs[0] if len(outputs) == 1 else outputs
-
-    def _output(self, index: int) -> torch.Tensor:
-        return _allocated(self._params[index])
 
     def _launch(self, values: list[Any], config: RunConfig, allocated: list[int], session: Session | None) -> None:
         from harness.standin.launch import launch

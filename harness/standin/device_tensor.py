@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from harness.core.ambient import Ambient
+from harness.core.config import RunConfig
 from harness.core.finding import Finding
 from harness.core.source import caller_place
 from harness.standin.boundary import BadCall, BadTensor
@@ -172,3 +174,11 @@ class StackedDeviceTensor:
         if any(part not in (slice(None), slice(0, extent)) for part, extent in zip(rest, tail, strict=False)):
             raise BadTensor(f"only a whole shard of a stacked tensor can be taken, not {index!r}")
         return self.shards[first]
+
+
+ACTIVE_WORKERS = Ambient[tuple[Any, ...]](())  # Each `Worker` of the enclosing `with` blocks, the innermost last.
+
+
+def worker_for(config: RunConfig) -> Any:
+    """The active `Worker` on which a program that is called with `config` runs, or None."""
+    return next((each for each in reversed(ACTIVE_WORKERS.get()) if each._serves(config)), None)

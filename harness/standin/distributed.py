@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.core.config import RunConfig
-from harness.core.platforms import BackendType, ExecutionMode
 from harness.core.ranks import DistributedConfig, checked
 from harness.ir.nodes import Expr, Program
 from harness.ir.signals import Builtin
@@ -49,21 +48,13 @@ class DistributedCompiledProgram(CompiledProgram):
     @classmethod
     @entry_point
     def from_dir(
-        cls,
-        output_dir: str | PathLike[str],
-        *,
-        platform: str | None = None,
-        backend_type: BackendType | None = None,
-        execution_mode: ExecutionMode | None = None,
-        distributed_config: DistributedConfig | None = None,
+        cls, output_dir: str | PathLike[str], *, distributed_config: DistributedConfig | None = None, **target: Any
     ) -> DistributedCompiledProgram:
         """The program as it was compiled. It runs on as many ranks as then, unless `distributed_config` says."""
         meta = Path(output_dir, META)
         if not meta.is_file():
             raise FileNotFoundError(f"{output_dir} holds no program with a host orchestrator, as it has no {META}")
-        loaded: Any = super().from_dir(
-            output_dir, platform=platform, backend_type=backend_type, execution_mode=execution_mode
-        )
+        loaded: Any = super().from_dir(output_dir, **target)
         loaded._distributed_config = checked(distributed_config or DistributedConfig(**json.loads(meta.read_bytes())))
         return loaded  # type: ignore[no-any-return]
 
@@ -83,9 +74,6 @@ class DistributedCompiledProgram(CompiledProgram):
         infos, outputs, returned = super()._get_metadata()
         pairs = zip(infos, self._params, strict=True)
         return [info._replace(direction=param.declared or param.direction) for info, param in pairs], outputs, returned
-
-    def _output(self, index: int) -> Any:
-        return super()._output(index).zero_()
 
     @entry_point
     def __call__(self, *args: Any, config: RunConfig | None = None) -> Any:
@@ -107,29 +95,11 @@ class DistributedCompiledProgram(CompiledProgram):
         super()._launch(values, config, [], session)
 
     def prepare(
-        self,
-        config: RunConfig | None = None,
-        *,
-        extra_compiled: Sequence[DistributedCompiledProgram] = (),
-        persistent: bool = False,
-        reset_persistent_windows: bool | None = None,
-        callbacks: Mapping[str, Callable[..., Any]] | None = None,
-        sub_worker_overrides: Mapping[str, Callable[..., Any]] | None = None,
-        inherited_host_tensors: Sequence[object] | None = None,
-        startup_timeout_s: float | None = None,
+        self, config: RunConfig | None = None, *, extra_compiled: Sequence[CompiledProgram] = (), **options: Any
     ) -> DistributedWorker:
-        """A worker that can run this program many times, and keep tensors on its cards."""
+        """A worker that can run this program many times, and keep tensors on its cards. It takes the `options`."""
         __tracebackhide__ = True
-        return DistributedWorker(
-            [self, *extra_compiled],
-            config,
-            persistent=persistent,
-            reset_persistent_windows=reset_persistent_windows,
-            callbacks=callbacks,
-            sub_worker_overrides=sub_worker_overrides,
-            inherited_host_tensors=inherited_host_tensors,
-            startup_timeout_s=startup_timeout_s,
-        )
+        return DistributedWorker([self, *extra_compiled], config, **options)
 
 
 def _dispatched(program: Program) -> dict[str, list[str]]:

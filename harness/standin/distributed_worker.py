@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from harness.core.config import RunConfig
+from harness.core.finding import CaseError
 from harness.ir.nodes import Apply, PythonFunction
 from harness.ir.types import TensorType
 from harness.ir.walk import walk
 from harness.standin.boundary import BadCall, BadTensor, entry_point
-from harness.standin.device_tensor import Allocation, DeviceTensor, StackedDeviceTensor
-from harness.standin.worker import ACTIVE_WORKERS, RegistrationHandle, Worker
+from harness.standin.device_tensor import ACTIVE_WORKERS, Allocation, DeviceTensor, StackedDeviceTensor
+from harness.standin.worker import RegistrationHandle, Worker
 
 if TYPE_CHECKING:
     import torch
@@ -166,8 +167,6 @@ class DistributedWorker(Worker):
 
     def submit(self, compiled: Any, *args: Any, config: RunConfig | None = None) -> DistributedRunHandle:
         """A fault of the program is raised by the handle's `result`, or if nobody asks, by `close`."""
-        from harness.core.finding import CaseError
-
         __tracebackhide__ = True
         try:
             self.run(compiled, *args, config=config)

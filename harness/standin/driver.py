@@ -23,8 +23,6 @@ from harness.core.config import (
 from harness.core.dtypes import DataType
 from harness.core.platforms import BackendType, ExecutionMode, retargeted
 from harness.core.rings import RING_RULES
-from harness.core.source import caller_place
-from harness.core.versions import version_of
 from harness.ir.enums import FunctionType
 from harness.ir.nodes import Param
 from harness.ir.types import TensorType
@@ -32,7 +30,7 @@ from harness.language.entry import uncalled
 from harness.language.source import ProgramSource, Source
 from harness.language.source import ProgramSource as Program
 from harness.standin import build_folder
-from harness.standin.boundary import BadCall, BadTensor, deliver, entry_point, refusal
+from harness.standin.boundary import BadCall, BadTensor, entry_point, refusal, require_in_version
 from harness.standin.compiled import CompiledProgram, pinned, settings
 from harness.standin.distributed import DistributedCompiledProgram, runs_on_host
 
@@ -42,16 +40,9 @@ _NO_TRACES = DfxOptions()
 _TOOLCHAIN_FILES = ("kernels/**/*.cpp", "kernels/**/*.pto", "orchestration/*.cpp", "ptoas/*.pto")
 
 
-def _require_in_version(name: str, parameter: str | None = None) -> None:
-    """Raise if this run's version of PyPTO lacks a function or its parameter, unless that is accepted."""
-    config = session_config()
-    if fault := version_of(config.pypto_version).refusal(name, parameter):
-        deliver([fault.at(*caller_place())], config)
-
-
 @entry_point
 def compile_program(program: object, work_dir: Folder, **options: Any) -> None:
-    _require_in_version("pypto.runtime.compile_program")
+    require_in_version("pypto.runtime.compile_program")
     compile(program, work_dir, **options)
 
 
@@ -213,7 +204,7 @@ def compile(
 ) -> CompiledProgram:
     """Of these settings only the target and the runtime can change a result."""
     if execution_mode is not None:
-        _require_in_version("pypto.ir.compile", "execution_mode")
+        require_in_version("pypto.ir.compile", "execution_mode")
         if platform and retargeted(platform, None, execution_mode) != platform:
             raise BadTensor(f"the platform {platform!r} contradicts execution_mode={execution_mode}")
         platform = platform or retargeted(RunConfig.platform, backend_type, execution_mode)
@@ -242,7 +233,7 @@ def _compile(program: object, config: RunConfig, folder: str | PathLike[str] | N
 @entry_point
 def run(program: object, *tensors: Any, config: RunConfig | None = None) -> CompiledProgram:
     """Compile, and launch if there are tensors. Like upstream's, it compares nothing."""
-    _require_in_version("pypto.runtime.run")
+    require_in_version("pypto.runtime.run")
     resolved = settings(config)
     compiled = _compile(program, pinned(config), config.save_kernels_dir if config else None)
     if tensors and not resolved.codegen_only:

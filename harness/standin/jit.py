@@ -5,13 +5,11 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from harness.core.config import RunConfig, resolve_config
-from harness.core.source import caller_place
-from harness.core.versions import version_of
+from harness.core.config import RunConfig
 from harness.debug.postmortem import RECENT_CALLS
 from harness.ir.enums import FunctionType, Level, ParamDirection
 from harness.language.source import ProgramSource, Source, decorator
-from harness.standin.boundary import deliver, entry_point
+from harness.standin.boundary import entry_point, require_in_version
 
 if TYPE_CHECKING:
     from harness.standin.compiled import CheckedProgram, CompiledProgram
@@ -57,7 +55,7 @@ class JITFunction(Source):
     @entry_point
     def warmup(self, /, *args: Any, config: RunConfig | None = None, **kwargs: Any) -> CompiledProgram:
         """As `compile`. Upstream also builds the binaries now, of which the simulator has none."""
-        _need("JITFunction.warmup", config)
+        require_in_version("JITFunction.warmup", config=config)
         return self.compile(*args, config=config, **kwargs)
 
     @entry_point
@@ -72,14 +70,8 @@ class JITFunction(Source):
         """A program with the shapes and constants of these samples, for `ir.compile` or a case."""
         from harness.standin import specialise
 
-        _need("JITFunction.specialize", None)
+        require_in_version("JITFunction.specialize")
         return specialise.as_program(*specialise.from_samples(self, args, kwargs, None))
-
-
-def _need(name: str, config: RunConfig | None) -> None:
-    resolved = resolve_config(config)
-    if fault := version_of(resolved.pypto_version).refusal(name):
-        deliver([fault.at(*caller_place())], resolved)
 
 
 def _decorator(spelling: str, keywords: str, kind: FunctionType, **fixed: Any) -> Any:

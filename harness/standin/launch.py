@@ -27,8 +27,7 @@ from harness.ir.nodes import Loc, Param, Program
 from harness.ir.types import TensorType
 from harness.sim.run import Executable, RunOptions
 from harness.standin.boundary import AT_LAUNCH, BadCall, BadTensor, deliver, entry_point, refusal
-from harness.standin.device_tensor import DeviceTensor
-from harness.standin.worker import worker_for
+from harness.standin.device_tensor import DeviceTensor, worker_for
 from harness.verdict import stale_outputs
 
 _POISON = 0xA5  # Each byte of an undefined integer. All ones is NaN in every float that has one.

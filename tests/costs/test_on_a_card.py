@@ -10,7 +10,9 @@ from pathlib import Path
 FAKE = Path(__file__).parents[1] / "engines" / "fake_toolchain"
 CONFTEST = """
 import os
-from harness.devices import Device, discovery, pool
+from harness.devices.discovery import Device
+from harness.devices import discovery
+from harness.devices import pool
 
 discovery.discover = lambda family: ((Device("ascend", 0, "Ascend910B3", "a2a3", f"fake-{os.getpid()}"),), "")
 pool.ask_driver = lambda *question: []

@@ -1,6 +1,7 @@
 import pytest
 
-from harness.devices import DeviceError, discovery, find_devices, parse_device_ids
+from harness.devices import discovery
+from harness.devices.discovery import DeviceError, find_devices, parse_device_ids
 
 
 @pytest.mark.parametrize(

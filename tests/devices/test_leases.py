@@ -9,7 +9,9 @@ import pytest
 from harness import RunConfig
 from harness.core.config import PRESENT_TEST, PresentTest
 from harness.core.finding import CaseError, Finding
-from harness.devices import lease, lease_together, locks, phase, pool, torch_device
+from harness.devices import pool, torch_device
+from harness.devices.pool import lease, lease_together
+from harness.devices.serve import phase
 
 CPU = RunConfig(platform="cpu")
 CARDS = RunConfig(platform="a2a3")
@@ -74,34 +76,34 @@ def test_waiting_for_a_lease_and_loading_a_job_do_not_count_against_the_timeout(
         def __reduce__(self):
             return time.sleep, (0.8,)
 
-    slow, lock = SlowToLoad(), locks.try_lock("cpu-0")
+    slow, lock = SlowToLoad(), pool.try_lock("cpu-0")
     released = threading.Event()
-    threading.Timer(0.8, lambda: (released.set(), locks.unlock(lock))).start()
+    threading.Timer(0.8, lambda: (released.set(), pool.unlock(lock))).start()
     assert run(lambda _: slow, RunConfig(platform="cpu", device_ids=(0,)), timeout=0.5) is None
     assert released.is_set()
 
 
 def test_a_busy_device_is_passed_over_and_a_lease_nests():
-    lock, config = locks.try_lock("cpu-0"), RunConfig(platform="cpu", device_ids=(0, 1))
+    lock, config = pool.try_lock("cpu-0"), RunConfig(platform="cpu", device_ids=(0, 1))
     with lease(config) as outer:
         assert outer.device.index == run(index, config) == 1
-        assert locks.try_lock("cpu-1") is None
-    locks.unlock(lock)
-    locks.unlock(locks.try_lock("cpu-1"))
+        assert pool.try_lock("cpu-1") is None
+    pool.unlock(lock)
+    pool.unlock(pool.try_lock("cpu-1"))
 
 
 def test_any_user_can_take_a_lock_whatever_its_makers_umask():
     before = os.umask(0o077)
     try:
-        locks.unlock(locks.try_lock("cpu-0"))
+        pool.unlock(pool.try_lock("cpu-0"))
     finally:
         os.umask(before)
-    assert stat.S_IMODE(locks.lock_folder().stat().st_mode) == 0o1777
-    assert stat.S_IMODE((locks.lock_folder() / "cpu-0.lock").stat().st_mode) == 0o444
+    assert stat.S_IMODE(pool.lock_folder().stat().st_mode) == 0o1777
+    assert stat.S_IMODE((pool.lock_folder() / "cpu-0.lock").stat().st_mode) == 0o444
 
 
 def test_an_unusable_lock_folder_is_a_finding_with_the_cure():
-    locks.lock_folder().touch()
+    pool.lock_folder().touch()
     finding = fault(pid, RunConfig(platform="cpu", device_ids=(0,)))
     assert finding.kind == "device" and "PTO_HARNESS_LOCK_DIR" in finding.message
 
@@ -169,15 +171,15 @@ def test_on_a_mixed_host_a_marked_test_gets_a_gpu_that_fits(host, monkeypatch):
 def test_a_case_that_waits_for_several_cards_holds_none_of_them(host):
     host(cards=2)
     first, second = (device.lock_name for device in pool.find_devices("a2a3"))
-    taken, was_free = [locks.try_lock(second)], []
+    taken, was_free = [pool.try_lock(second)], []
 
     def while_waiting():
-        lock = locks.try_lock(first)
+        lock = pool.try_lock(first)
         was_free.append(lock is not None)
         for each in (lock, taken.pop()):
-            locks.unlock(each)
+            pool.unlock(each)
 
     with PRESENT_TEST.using(PresentTest(while_waiting=while_waiting)), lease_together(CARDS, 2) as held:
         assert [device.index for device in held.devices] == [0, 1]
-        assert locks.try_lock(first) is locks.try_lock(second) is None
+        assert pool.try_lock(first) is pool.try_lock(second) is None
     assert was_free == [True]

@@ -10,7 +10,7 @@ from processes import alive, eventually
 
 from benchmarks.fault_isolation import Run
 from harness.cli import main
-from harness.devices import locks
+from harness.devices import pool
 from harness.plugin import devices as plugin
 
 
@@ -29,7 +29,7 @@ def test_two_runs_full_of_faults_share_one_device_and_fail_no_bystander(tmp_path
 STUCK = """
 import ctypes, os, pathlib, subprocess
 from harness import RunConfig
-from harness.devices import lease
+from harness.devices.pool import lease
 
 def stuck(device):
     child = subprocess.Popen(["sleep", "600"])
@@ -59,12 +59,12 @@ def test_an_ended_pytest_leaves_no_process_and_no_lease(tmp_path, how, workers):
         try:
             assert eventually((tmp_path / "pids").exists, 120)
             pids = (tmp_path / "pids").read_text().split()
-            assert all(map(alive, pids)) and locks.try_lock("cpu-0") is None
+            assert all(map(alive, pids)) and pool.try_lock("cpu-0") is None
         finally:
             (os.kill if workers else os.killpg)(run.pid, how)
     assert run.returncode == (pytest.ExitCode.INTERRUPTED if how == signal.SIGINT else -how)
     assert eventually(lambda: not any(map(alive, pids)), 20)
-    locks.unlock(locks.try_lock("cpu-0"))
+    pool.unlock(pool.try_lock("cpu-0"))
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_n_auto_has_a_worker_for_each_device(host, monkeypatch, options, cores, 
 MARKED = """
 import pytest
 from harness import RunConfig
-from harness.devices import lease
+from harness.devices.pool import lease
 
 def launch_without_a_binary():
     def job(device):
@@ -114,7 +114,7 @@ def test_on_a_card():
 OWN_OP = """
 import torch
 from harness import RunConfig
-from harness.devices import lease
+from harness.devices.pool import lease
 
 LIBRARY = torch.library.Library("NAMESPACE", "DEF")
 LIBRARY.define("twice(Tensor x) -> Tensor")
@@ -146,9 +146,9 @@ def test_an_op_that_the_test_file_registers_reaches_the_worker_in_any_import_mod
 def test_doctor_gives_the_state_of_each_card_and_a_cure_for_what_is_missing(host, capsys, monkeypatch, tmp_path):
     host(cards=3, wedged="1")
     monkeypatch.setenv("PTOAS_ROOT", str(tmp_path))
-    lock = locks.try_lock("ascend-2")
+    lock = pool.try_lock("ascend-2")
     assert main(["doctor"]) == 1
-    locks.unlock(lock)
+    pool.unlock(lock)
     pytest.LineMatcher(capsys.readouterr().out.splitlines()).fnmatch_lines(
         [
             "  ok *embedded*",

@@ -1,6 +1,7 @@
 import pytest
 
-from harness import devices, engines
+from harness import engines
+from harness.devices import discovery
 
 
 def marked(**markers):
@@ -117,9 +118,9 @@ def test_usage_errors(suite, monkeypatch, mark, args, message):
 
 def test_an_absent_card_is_an_error_even_if_every_test_would_skip(suite, monkeypatch):
     def none_found(platform, ids=None):
-        raise devices.DeviceError("no card here")
+        raise discovery.DeviceError("no card here")
 
-    monkeypatch.setattr(devices, "find_devices", none_found)
+    monkeypatch.setattr(discovery, "find_devices", none_found)
     suite.write(test_it=marked(x='arch("sm80")'))
     run = suite.run("--platform", "cuda")
     assert run.ret == pytest.ExitCode.USAGE_ERROR and "no card here" in run.out

@@ -6,7 +6,7 @@ from report_kit import CASES
 
 from harness import engines
 from harness.core.finding import CaseError, Finding
-from harness.devices import Device
+from harness.devices.discovery import Device
 from harness.devices.torch_device import LaunchTimes
 from harness.report.baseline import Baseline, Timing
 
@@ -64,7 +64,7 @@ def card(plain_engines, monkeypatch):
         return LaunchTimes([card.seconds] * rounds, card.device(), "device")
 
     monkeypatch.setattr(type(engines.load("native")), "time_launches", time_launches, raising=False)
-    monkeypatch.setattr("harness.devices.find_devices", lambda *args: [card.device()])
+    monkeypatch.setattr("harness.devices.discovery.find_devices", lambda *args: [card.device()])
     return card
 
 

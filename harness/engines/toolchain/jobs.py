@@ -15,7 +15,8 @@ from harness.core.platforms import SIM_PLATFORM_IDS
 from harness.core.ranks import DistributedConfig
 from harness.core.rings import RING_VARIABLES
 from harness.core.source import Place
-from harness.devices import Device, phase
+from harness.devices.discovery import Device
+from harness.devices.serve import phase
 from harness.devices.torch_device import LaunchTimes
 from harness.engines.toolchain import installation
 from harness.engines.toolchain.diagnostics import diagnosing

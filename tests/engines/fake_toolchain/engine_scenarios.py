@@ -17,7 +17,8 @@ from pypto.runtime import RunConfig as ToolchainConfig
 from harness import DataType, PTOTestCase, RunConfig, ScalarSpec, TensorSpec, TestRunner
 from harness.core.config import PRESENT_TEST, PresentTest
 from harness.core.ranks import DistributedConfig
-from harness.devices import Device, discovery, pool
+from harness.devices import discovery, pool
+from harness.devices.discovery import Device
 from harness.engines.toolchain import builds
 
 
@@ -134,10 +135,8 @@ def test_launches_are_timed_by_the_cards_clock_where_there_is_one(calls):
 
 
 def test_everything_is_compiled_before_the_card_is_taken(calls, monkeypatch):
-    from harness.devices import locks
-
-    try_lock, seen = locks.try_lock, []
-    monkeypatch.setattr(locks, "try_lock", lambda name: seen.append(len(calls("assemble"))) or try_lock(name))
+    try_lock, seen = pool.try_lock, []
+    monkeypatch.setattr(pool, "try_lock", lambda name: seen.append(len(calls("assemble"))) or try_lock(name))
     assert run(platform="a2a3").passed
     assert seen == [1]
 
