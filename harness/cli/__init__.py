@@ -6,10 +6,12 @@ One that sets `TAKES_EXTRA` gets the arguments that it does not know as `args.ex
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.metadata import version
 
+from harness.core.finding import printable
 from harness.core.names import choose
 
 COMMANDS = {
@@ -22,6 +24,19 @@ COMMANDS = {
     "stubs": "write type stubs, so that an editor knows the kernel language",
     "sweep": "try values for constants, and rank the variants by their estimated time",
 }
+
+
+class CommandError(Exception):
+    """The command cannot do what it was asked. It says why, and ends with status 2."""
+
+
+@contextmanager
+def refusing(*kinds: type[Exception]) -> Iterator[None]:
+    """In this block such an exception is the user's to mend, and needs no traceback."""
+    try:
+        yield
+    except kinds as error:
+        raise CommandError(error) from None
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,5 +64,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.is_whole_process = argv is None  # Else the caller's interpreter lives on.
     try:
         return int(command.run(args))
+    except CommandError as error:
+        print(printable(f"pto-harness {name}: {error}"), file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 130

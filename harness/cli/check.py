@@ -1,21 +1,30 @@
-"""`pto-harness check PATH...`: compiles kernels and launches none, for an editor, a commit hook or a first look."""
+"""`pto-harness check PATH...`: compiles kernels and launches none, for an editor, a commit hook or a first look.
+
+pytest finds the files and takes the tests as far as their first launch, under `plugin/checking.py`. It hands
+the scripts back, to be run as far as theirs. All run in forks of one server, which stays warm between rounds.
+"""
+
+from __future__ import annotations
 
 import argparse
 import os
+import pickle
 import sys
+import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
+from harness import engines
 from harness.core.files import sizes_and_times
 from harness.core.finding import Finding, errors_first, printable
-from harness.session import github
-from harness.session.checking import Checker
-from harness.session.findings import as_json
+from harness.session.findings import annotate, as_json, wants_annotations
+from harness.session.forks import CheckedFile, ScriptServer
 from harness.session.options import OPTIONS, Options
+from harness.session.script import BEFORE_LAUNCH, Script
 
 _OPTIONS = "platform engine pypto-version runtime strict-findings accepted case-timeout no-annotations".split()  # noqa: SIM905
 _WATCHED = (".py", ".toml", ".ini", ".cfg")
@@ -73,7 +82,7 @@ def _round(checker: Checker, form: str) -> int:
         failed = {test for test, each in found if each.severity == "error" or options["strict-findings"]}
         lines = [as_json([(test, "failed" if test in failed else "passed", each) for test, each in found], indent=None)]
     print(*lines, sep="\n", end="\n" * bool(lines), flush=True)
-    for command in github.annotate(found, counts, options) if github.is_asked_for(options) else ():
+    for command in annotate(found, counts, options) if wants_annotations(options) else ():
         print(command, file=sys.stderr)
     print(f"pto-harness check: {counts} ({time.perf_counter() - started:.1f} s)", file=sys.stderr, flush=True)
     idle = [name for name, file in checker.files.items() if file.is_named and not (file.has_compiled or file.findings)]
@@ -110,3 +119,61 @@ def _wait_for_change(checker: Checker, paths: list[str], before: set[tuple[str, 
         if changed := {file for file, *_ in before ^ _saved_files(checker, paths)}:
             return changed if all(file.endswith(".py") and file in known for file in changed) else sources
         time.sleep(max(0.05, 4 * (time.perf_counter() - started)))
+
+
+EXCHANGE = "check.pickle"  # First the files to pass over, and then a `CheckedFile` for each of the others.
+
+
+class Checker:
+    def __init__(self, options: Options, pytest_arguments: Sequence[str]) -> None:
+        self.options, self.pytest_arguments, self.server = options, pytest_arguments, ScriptServer(runs_pytest=True)
+        self.files: dict[str, CheckedFile] = {}
+
+    def forget(self, changed: Collection[str]) -> None:
+        """The next round checks again whatever depends on these files."""
+        self.files = {name: each for name, each in self.files.items() if not any(f in each.sources for f in changed)}
+
+    def check(self) -> None:
+        """Check the files that `files` lacks. Raises ValueError with pytest's words if it could not start."""
+        self.files |= (news := self._check("embedded", passed_over=set(self.files)))
+        clean = {name for name, each in news.items() if each.has_compiled and not each.has_error}
+        if clean and not engines.uses_standin(self.options["engine"]):
+            for name, real in self._check("pypto", passed_over=self.files.keys() - clean).items():
+                refusals = (each for each in real.findings if each[1].code != BEFORE_LAUNCH)  # That is no compiler's.
+                self.files.setdefault(name, real).findings += refusals
+
+    def _check(self, engine: str, passed_over: set[str]) -> dict[str, CheckedFile]:
+        with tempfile.TemporaryDirectory(prefix="pto-harness-") as scratch:
+            exchange = Path(scratch, EXCHANGE)
+            exchange.write_bytes(pickle.dumps(passed_over))
+            ours = self.options.changed({"engine": engine, "scripts": True, "codegen-only": True, "no-simulate": True})
+            words = ["-p", "harness.plugin.checking", f"--check-exchange={exchange}", "-o", f"cache_dir={scratch}"]
+            words += [f"--benchmark-storage={scratch}"]
+            words += [
+                "--assert=plain",
+                "--continue-on-collection-errors",
+                "-q",
+                *self.pytest_arguments,
+                *ours.words("--pto-"),
+            ]
+            ran = self.server.run_pytest(words, Path(scratch), self.options.folder)
+            files = pickle.loads(exchange.read_bytes())
+            if not isinstance(files, dict):
+                raise ValueError(ran.own_output.strip() or f"pytest ended with status {ran.status}")
+            for file in files.values():
+                for test, script, environment in file.scripts:
+                    self._check_script(file, test, script, environment, Path(tempfile.mkdtemp(dir=scratch)))
+        return files
+
+    def _check_script(
+        self, file: CheckedFile, test: str, script: Script, environment: dict[str, str], folder: Path
+    ) -> None:
+        ran = self.server.run(script, folder, environment, script.options["case-timeout"])
+        journal = ran.journal
+        file.findings += [(test, each) for each in journal.findings]
+        file.has_compiled |= journal.has_compiled
+        if ran.status != 0 and not (journal.was_stopped or journal.raised_by_finding or file.has_error):
+            last_words = ran.own_output.strip().rpartition("\n")[2]
+            problem = f"the script ended with status {ran.status} before its first launch: {last_words}"
+            place = os.path.abspath(script.file), 1
+            file.findings.append((test, Finding(BEFORE_LAUNCH, "error", problem, *place)))

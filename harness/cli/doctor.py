@@ -6,7 +6,6 @@ import argparse
 import importlib.util
 import os
 import shutil
-import sys
 import textwrap
 from collections.abc import Iterator
 from importlib import metadata
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from harness import engines
+from harness.cli import CommandError, refusing
 from harness.core.config import RunConfig, resolve_config
 from harness.core.finding import CaseError
 from harness.core.names import choose
@@ -52,8 +52,7 @@ def run(args: argparse.Namespace) -> int:
     if args.conformance:
         return _conformance(args)
     if stray := [name for name in _OF_CONFORMANCE if getattr(args, name)]:
-        print(f"pto-harness doctor: --{stray[0].replace('_', '-')} goes with --conformance", file=sys.stderr)
-        return 2
+        raise CommandError(f"--{stray[0].replace('_', '-')} goes with --conformance")
     failed = False
     for title, rows in (("Engines", _engines()), ("Devices", _devices(not args.no_probe)), ("Tools", _tools())):
         print(title)
@@ -171,15 +170,12 @@ def _conformance(args: argparse.Namespace) -> int:
 
     0 if the two agree, 1 if they do not, and 2 if they could not be compared.
     """
-    try:
+    with refusing(ValueError, OSError, CaseError):
         config = _settings(args)
         probes = _chosen(arch_of(config.platform), args.only or [""])
         out = args.out or Path(f"conformance-{config.platform}.md")
         out.touch()  # A folder that is not there must not come to light after the last probe.
         return _compare(probes, config, out)
-    except (ValueError, OSError, CaseError) as error:
-        print(f"pto-harness doctor: {error}", file=sys.stderr)
-        return 2
 
 
 def _settings(args: argparse.Namespace) -> RunConfig:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,6 +12,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from harness.cli import CommandError
 from harness.core.files import locked, replace_text
 from harness.core.finding import printable
 from harness.report import allure, store
@@ -48,11 +48,9 @@ def run(args: argparse.Namespace) -> int:
         ):
             return Nightly(args, Path(scratch), run_info, cancel).run()
     except TimeoutError:
-        problem = f"another nightly is writing to {args.out}"
+        raise CommandError(f"another nightly is writing to {args.out}") from None
     except (store.StoreError, OSError) as error:
-        problem = str(error)
-    print(f"pto-harness nightly: {printable(problem)}", file=sys.stderr)
-    return 2
+        raise CommandError(error) from None
 
 
 def _say(line: str) -> None:

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness.core.finding import printable
+from harness.cli import refusing
 from harness.core.rings import RING_VARIABLES
 from harness.debug.bundle import BundleError, Manifest, read_manifest
 
@@ -33,12 +33,9 @@ def _test_file(manifest: Manifest, given: Path | None) -> Path:
 
 
 def run(args: argparse.Namespace) -> int:
-    try:
+    with refusing(BundleError):
         manifest = read_manifest(args.bundle)
         file = _test_file(manifest, args.file)
-    except BundleError as error:
-        print(f"pto-harness replay: {printable(str(error))}", file=sys.stderr)
-        return 2
     options = {
         "replay-from": args.bundle,
         "platform": args.platform or manifest.platform,

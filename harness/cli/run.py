@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from harness import engines
+from harness.cli import refusing
 from harness.core import accepted
 from harness.core.finding import CaseError, printable, render
 from harness.core.names import choose
@@ -61,14 +62,11 @@ def _read_script(args: argparse.Namespace) -> Script:
 
 
 def run(args: argparse.Namespace) -> int:
-    try:
+    with refusing(ValueError, OSError):
         script = _read_script(args)
         version = version_of(script.options["pypto-version"]).name
         observers = Observers(script.options)
         observers.prepare()
-    except (ValueError, OSError) as error:
-        print(f"pto-harness run: {error}", file=sys.stderr)
-        return 2
     print(f"pto-harness: engine {_engine(script.options)}, PyPTO {version}", file=sys.stderr)
     # Not a TemporaryDirectory, which the exit handlers of the script or of its forks would remove too soon.
     folder, stderr = Path(tempfile.mkdtemp(prefix="pto-harness-")), sys.stderr

@@ -1,9 +1,9 @@
 """`pto-harness stubs [DIR]`: type stubs for `pypto`, for pyright and mypy."""
 
 import argparse
-import sys
 from pathlib import Path
 
+from harness.cli import refusing
 from harness.standin.stubs import HEADER, stub_files
 
 
@@ -14,15 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     files = {args.folder / name: text for name, text in stub_files().items()}
-    try:
+    with refusing(OSError):
         for path in files:
             if path.exists() and not path.read_text("utf-8-sig", "replace").startswith(HEADER):
                 raise FileExistsError(f"{path} was not written by this command. Move it away, or name another folder")
         for path, text in files.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, encoding="utf-8", newline="\n")
-    except OSError as error:
-        print(f"pto-harness stubs: {error}", file=sys.stderr)
-        return 2
     print(f"Wrote {len(files)} stubs under {args.folder / 'pypto'}")
     return 0

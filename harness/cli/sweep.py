@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from harness.cli import refusing
 from harness.core.files import replace_text
 from harness.core.finding import printable
 from harness.core.host import usable_cores
@@ -229,15 +230,12 @@ def _table(rows: Sequence[VariantResult]) -> Iterator[str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    try:
+    with refusing(ValueError):
         combinations = _combinations(args.set)
         if args.json and (args.json.is_dir() or not os.access(args.json.absolute().parent, os.W_OK)):
             raise ValueError(f"--json cannot write the file {args.json}")
         with tempfile.TemporaryDirectory(prefix="pto-harness-") as scratch, ExitStack() as servers:
             rows = Sweep(args, Path(scratch), servers).run(combinations)
-    except ValueError as error:
-        _say(f"pto-harness sweep: {error}")
-        return 2
     print(printable("\n".join(_table(rows))))
     if args.json:
         replace_text(args.json, json.dumps({"version": 1, "variants": [row.plain() for row in rows]}, indent=1) + "\n")

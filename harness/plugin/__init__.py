@@ -21,10 +21,8 @@ MODULES = [
     "harness.plugin.allure",
     "harness.plugin.hosts",
     "harness.plugin.benchmark",
-    "harness.plugin.hard_inputs",
     "harness.plugin.observing",
     "harness.plugin.changed",
-    "harness.plugin.progress",
 ]
 
 

@@ -15,8 +15,7 @@ import pytest
 
 from harness.core.files import sizes_and_times
 from harness.core.platforms import is_card
-from harness.fingerprints import digest, file_digest, installation, is_project_file
-from harness.fingerprints.reads import FileReads
+from harness.fingerprints import FileReads, digest, file_digest, installation, is_project_file
 from harness.plugin.observing import OBSERVERS
 from harness.plugin.options import options
 from harness.plugin.placement import placement

@@ -17,12 +17,12 @@ import pytest
 from harness.core import accepted
 from harness.core.finding import CaseError, Finding
 from harness.fingerprints.code import CodeIndex
-from harness.plugin.options import option
+from harness.plugin.options import option, turn_off
 from harness.plugin.placement import placement
 from harness.plugin.script_process import environment, script_of
 from harness.plugin.scripts import ScriptItem
 from harness.plugin.session import for_the_run, uses_harness
-from harness.session.checking import CheckedFile
+from harness.session.forks import CheckedFile
 from harness.session.options import OPTIONS
 from harness.session.script import findings_of, stopping_at_launch
 from harness.standin.boundary import BadCall, BadTensor, telling
@@ -41,8 +41,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
     kept = "platform", "accepted", "manual", "scripts", "no-simulate"
-    others = (f"pto_{name.replace('-', '_')}" for name, each in OPTIONS.items() if not (each.field or name in kept))
-    vars(config.option).update(_TURNED_OFF | dict.fromkeys(others), pto_replay_cap=0, pto_no_annotations=True)
+    turn_off(config, (name for name, each in OPTIONS.items() if not (each.field or name in kept)))
+    vars(config.option).update(_TURNED_OFF, pto_replay_cap=0)
     return (yield)
 
 

@@ -1,16 +1,15 @@
-"""pytest and the host's devices and memory: the size of `-n auto`, leases, and devices that were set aside."""
+"""pytest and the host's devices and memory: the size of `-n auto`, and what a lease needs to know of the test."""
 
 from __future__ import annotations
 
 import math
 import os
-import sys
 import tempfile
 from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
@@ -23,17 +22,10 @@ from harness.core.specs import TensorSpec
 from harness.plugin.options import option
 from harness.plugin.private import allow_one_more_restart, channel_to_controller
 from harness.plugin.session import settings, uses_harness
-
-if TYPE_CHECKING:
-    from harness.devices.pool import Pool
+from harness.session import pool_in_use
 
 _WORKERS_A_DEVICE = 4
 _FOOTPRINT = 4  # A case's tensors, the golden's copies of them, and those again in a dtype twice as wide.
-
-
-def _pool() -> Pool | None:
-    """None until something has used a device."""
-    return getattr(sys.modules.get("harness.devices.pool"), "POOL", None)
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -105,44 +97,19 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
         return (yield)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    report = yield
-    if report.when == "teardown" and (pool := _pool()) and pool.set_aside:
-        reasons = {str(device): reason for device, (_, reason) in pool.set_aside.items()}
-        report.harness_set_aside = reasons  # type: ignore[attr-defined]  # xdist carries it to the controller.
-    return report
+@pytest.hookimpl(optionalhook=True)
+def pytest_handlecrashitem(sched: Any) -> None:
+    """xdist stops after a few dead workers, and leaves the other tests unrun.
+
+    A death that is reported as the failure of one test should not count towards that limit. That holds only in the
+    modes that do not send the test again: in the others, a test that always kills its worker would never end.
+    """
+    config = sched.config
+    by_default = config.getoption("maxworkerrestart") is None
+    if settings(config).active and by_default and config.getoption("dist") in ("load", "worksteal"):
+        allow_one_more_restart(config)
 
 
-def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(_DeviceWatch(config), "pto-harness-devices")
-
-
-class _DeviceWatch:
-    def __init__(self, config: pytest.Config) -> None:
-        self.config = config
-        self.set_aside: dict[str, str] = {}
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self.set_aside.update(getattr(report, "harness_set_aside", {}))
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_handlecrashitem(self) -> None:
-        """xdist stops after a few dead workers, and leaves the other tests unrun.
-
-        A death that is reported as the failure of one test should not count towards that limit. That holds only in
-        the modes that do not send the test again: in the others, a test that always kills its worker would never end.
-        """
-        by_default = self.config.getoption("maxworkerrestart") is None
-        if settings(self.config).active and by_default and self.config.getoption("dist") in ("load", "worksteal"):
-            allow_one_more_restart(self.config)
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self.set_aside:
-            terminalreporter.write_sep("=", "pto-harness: devices set aside", yellow=True)
-        for device, reason in sorted(self.set_aside.items()):
-            terminalreporter.write_line(f"{device} failed its probe: {reason}")
-
-    def pytest_sessionfinish(self) -> None:
-        if pool := _pool():
-            pool.end_run()
+def pytest_sessionfinish() -> None:
+    if pool := pool_in_use():
+        pool.end_run()

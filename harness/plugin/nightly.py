@@ -13,9 +13,11 @@ import pytest
 
 from harness.core.platforms import is_card
 from harness.plugin.observing import OBSERVERS, facts, is_last
+from harness.plugin.options import turn_off
 from harness.plugin.session import is_worker, settings
 from harness.report.facts import Facts
 from harness.report.history import ItemOutcome, note, present_commit
+from harness.session import ASKED_FOR_BY
 from harness.session.costs import Costs
 from harness.session.findings import AcceptedFindings
 
@@ -32,18 +34,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
     config.option.pto_changed = config.option.pto_cache_goldens = None  # A nightly takes nothing on trust.
     if config.option.nightly_only:  # These have run already, and would spoil any timing.
-        flags = (
-            "pto_mutate",
-            "pto_findings_json",
-            "pto_kernel_cov",
-            "pto_hard_inputs",
-            "pto_kernel_cost",
-            "pto_kernel_trace",
-            "pto_cost_",
-            "pto_fail_on_cost",
-        )
-        strength = [name for name in vars(config.option) if name.startswith(flags)]
-        vars(config.option).update(dict.fromkeys(strength), pto_no_annotations=True)
+        turn_off(config, {name for names in ASKED_FOR_BY.values() for name in names} - {"against"})
     return (yield)
 
 

@@ -43,6 +43,11 @@ def pytest_configure(config: pytest.Config) -> None:
     for_the_run(config, observers.watching())
 
 
+def pytest_harness_rerun(item: pytest.Item, run: CaseRun) -> CaseRun | None:
+    reruns = (each.case_passed(run, partial(_show_phase, item, run)) for each in item.config.stash[OBSERVERS])
+    return next(filter(None, reruns), None)
+
+
 def pytest_harness_case(item: pytest.Item, run: CaseRun) -> None:
     for observer in item.config.stash[OBSERVERS]:
         observer.case_ended(run, partial(_show_phase, item, run))

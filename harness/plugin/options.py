@@ -9,7 +9,7 @@ from __future__ import annotations
 import argparse
 import re
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
@@ -43,6 +43,11 @@ def option(config: pytest.Config, name: str) -> Any:
 
 def set_option(config: pytest.Config, name: str, value: object) -> None:
     config.stash[_OPTIONS] = options(config).changed({name: value})
+
+
+def turn_off(config: pytest.Config, names: Iterable[str]) -> None:
+    """As if these options had not been given, and with no annotations. Call it before any option is read."""
+    vars(config.option).update(dict.fromkeys(map(_dest, names)), pto_no_annotations=True)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -112,10 +117,7 @@ class _OnFirstKernel:
 
 def _prepare_imports(engine: str, simulate: bool) -> None:
     """The `pypto` on PyPI is another project. Its users keep it, unless they ask for what only ours has."""
-    if not engines.uses_standin(engine):
-        if simulate and engines.real_toolchain_present():
-            standin.simulate_beside_toolchain()
-    elif engine == "auto" and PathFinder.find_spec("pypto"):
+    if engine == "auto" and engines.uses_standin(engine) and PathFinder.find_spec("pypto"):
         sys.meta_path.insert(0, _OnFirstKernel())
-    else:
-        standin.install()
+    elif engines.uses_standin(engine) or engines.real_toolchain_present():
+        standin.provide(engine, simulate=simulate)

@@ -24,8 +24,8 @@ from harness.core.source import Place
 from harness.plugin.case_log import CASE_LOG
 from harness.plugin.observing import OBSERVED_ELSEWHERE, OBSERVERS
 from harness.plugin.options import options
-from harness.plugin.progress import PROGRESS
 from harness.plugin.session import settings
+from harness.plugin.summary import PROGRESS
 from harness.session.findings import AcceptedFindings
 from harness.session.forks import ScriptRun, ScriptServer
 from harness.session.options import OPTIONS

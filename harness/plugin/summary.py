@@ -1,24 +1,33 @@
-"""The header, the closing counts, and `--min-compared`."""
+"""What a run says in the terminal: the header, the progress of a long case, the closing counts, `--min-compared`."""
 
 from __future__ import annotations
 
+import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import pytest
 
 from harness.core.finding import Finding
 from harness.core.versions import version_of
+from harness.engines.progress import Ticker, whereabouts
 from harness.plugin.options import option
 from harness.plugin.session import describe_platforms, is_worker, settings
 
 _WARNINGS_SHOWN = 20
 _NOTES_SHOWN = 5
+STDERR = 2
+PROGRESS = pytest.StashKey["Progress"]()
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(Summary(config), "pto-harness-summary")
+    progress = config.stash[PROGRESS] = Progress()
+    config.pluginmanager.register(progress, "pto-harness-progress")
+    config.add_cleanup(progress.close)
 
 
 class Summary:
@@ -128,3 +137,37 @@ class Summary:
         terminalreporter.write_line(f"pto-harness: {counts}" + (f" ({'; '.join(sorted(where))})" if where else ""))
         if error := self.settings.usage_error or self._shortfall():
             terminalreporter.write_line(f"ERROR: {error}", red=True)
+
+
+class Progress:
+    """Says now and then what a long case is doing. xdist and ssh pass a worker's stderr through to the user."""
+
+    def __init__(self) -> None:
+        self.stderr = os.dup(STDERR)  # Now, before pytest captures it.
+        self.phase = ""
+        self.ticker = Ticker()
+
+    def pytest_harness_phase(self, item: pytest.Item, phase: str) -> None:
+        self.phase = phase
+        self.ticker.start(partial(self._say, item.nodeid))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_harness_case(self) -> Generator[None, None, None]:
+        try:
+            return (yield)  # A benchmark may take as long as the case did.
+        finally:
+            self.pytest_runtest_logfinish()
+
+    def pytest_runtest_logfinish(self) -> None:
+        self.ticker.stop()
+
+    pytest_enter_pdb = pytest_runtest_logfinish  # A line of progress would run into the prompt.
+
+    def _say(self, nodeid: str, seconds: float) -> None:
+        doing = ", ".join(filter(None, [self.phase, f"{seconds:.0f} s into the case", whereabouts()]))
+        with suppress(OSError):
+            os.write(self.stderr, f"\npto-harness: {nodeid}: {doing}\n".encode(errors="backslashreplace"))
+
+    def close(self) -> None:
+        self.ticker.close()
+        os.close(self.stderr)

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.core.files import ignored_folder, locked, replace_text
-from harness.fingerprints import CACHE_FOLDER, file_digest, loaded_files
-from harness.fingerprints.reads import FileReads
+from harness.fingerprints import CACHE_FOLDER, FileReads, file_digest, loaded_files
 from harness.report.facts import Facts
 from harness.session.observer import Conclusion, Observer
 from harness.session.options import Options

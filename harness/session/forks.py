@@ -16,9 +16,9 @@ import struct
 import subprocess
 import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -46,6 +46,21 @@ class ScriptRun:
     journal: ScriptJournal
     own_output: str  # The end of what it wrote while its main block ran.
     later_output: str
+
+
+@dataclass
+class CheckedFile:
+    """What `pto-harness check` found of one file, in a fork that ran pytest."""
+
+    is_named: bool = False  # On the command line.
+    sources: Collection[str] = ()  # The project's files on which the result depends.
+    has_compiled: bool = False
+    findings: list[tuple[str, Finding]] = field(default_factory=list)  # With the id of the test.
+    scripts: list[tuple[str, Script, dict[str, str]]] = field(default_factory=list)  # With id and environment.
+
+    @property
+    def has_error(self) -> bool:
+        return any(finding.severity == "error" for _, finding in self.findings)
 
 
 class ScriptServer:

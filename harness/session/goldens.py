@@ -19,8 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.core.files import ignored_folder, replacing, trim
-from harness.fingerprints import CACHE_FOLDER, digest, file_digest, installation
-from harness.fingerprints.reads import FileReads
+from harness.fingerprints import CACHE_FOLDER, FileReads, digest, file_digest, installation
 from harness.report.facts import Facts
 from harness.session.observer import Conclusion, Observer
 from harness.session.options import Options

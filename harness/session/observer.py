@@ -40,6 +40,9 @@ class Observer:
         """Encloses all the tests of this process."""
         return nullcontext()
 
+    def case_passed(self, run: CaseRun, progress: Callable[[str], None]) -> CaseRun | None:
+        """A case has passed a comparison. It may be run on other inputs, to give a run that is reported instead."""
+
     def case_ended(self, run: CaseRun, progress: Callable[[str], None]) -> None:
         """A case has run, and its test has not yet seen the result. `progress` takes the name of any long work."""
 

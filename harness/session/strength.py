@@ -1,7 +1,8 @@
-"""`--kernel-cov` and `--mutate`: which kernel lines the tests run, and which small faults they notice."""
+"""How strong the tests are: `--kernel-cov`, `--mutate` and `--hard-inputs`."""
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -10,23 +11,31 @@ from pathlib import Path
 from typing import Any
 
 from harness.case_run import CaseRun
+from harness.core.finding import Finding
+from harness.hard_inputs import VariantSearch
 from harness.report.facts import Facts
+from harness.runner import TestRunner
 from harness.session.observer import Conclusion, Observer
 from harness.session.options import Options
 from harness.sim.listeners import listening
 from harness.strength.coverage import Coverage, PointCounter, rows
-from harness.strength.mutants import try_mutants
-from harness.strength.score import Score
+from harness.strength.mutants import Score, try_mutants
+
+
+def _mutates(options: Options) -> bool:
+    return any(name.startswith("mutate") for name in options.given)
 
 
 class Strength(Observer):
+    """Which kernel lines the tests run, and which small faults they notice."""
+
     def __init__(self, options: Options) -> None:
         for name in ("kernel-cov-fail-under", "mutate-fail-under"):
             if (percent := options[name]) is not None and not 0 <= percent <= 100:
                 raise ValueError(f"--{name} takes a percentage from 0 to 100, not {percent:g}")
         super().__init__(options)
         self.covers = any(name.startswith("kernel-cov") for name in options.given)
-        self.mutates = any(name.startswith("mutate") for name in options.given)
+        self.mutates = _mutates(options)
         self.report = options["kernel-cov-report"]
         self.counter, self.known, self.unsent = PointCounter(), Score(), Score()  # Where tests run.
         self.coverage, self.score = Coverage(), Score()  # Where their results are merged.
@@ -111,3 +120,44 @@ class Strength(Observer):
         if self.coverage.lines and self.mutates:
             lines += self.score.summary(self.coverage, self._shown_name, verbose=verbose)
         return Conclusion("pto-harness strength", lines, errors)
+
+
+class HardInputs(Observer):
+    """Reruns each case that passes on variants of its inputs, and says at the end what that covered."""
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self.cases = self.judged = 0
+        self.gaps: set[str] = set()
+
+    def case_passed(self, run: CaseRun, progress: Callable[[str], None]) -> CaseRun | None:
+        if self.options["replay-from"]:  # A bundle has the one input that is to run.
+            return None
+        started = time.perf_counter()
+        warnings: dict[object, Finding] = {}  # The first of each rule at each line.
+
+        def has_failed(variant: CaseRun) -> bool:
+            for finding in variant.result.findings:
+                warnings.setdefault((finding.code, finding.file, finding.line), finding)
+            if _mutates(self.options):  # Otherwise its tensors are freed now.
+                run.variants.append(variant)
+            return not variant.result.passed
+
+        if failure := VariantSearch(TestRunner().rerun, run, progress).first_failure(has_failed):
+            return failure
+        run.result.findings += warnings.values()
+        run.result.timings["hard inputs"] = time.perf_counter() - started
+        return None
+
+    def merge(self, test: Facts, parts: Sequence[Any]) -> None:
+        for fates in (record["hard_inputs"] for record in test.records if record["hard_inputs"] is not None):
+            self.cases += any(fates.values())
+            self.judged += sum(fates.values())
+            if not fates:
+                self.gaps.add(f"{test.nodeid}: no float input to vary")
+            elif unjudged := ", ".join(variant for variant, judged in fates.items() if not judged):
+                self.gaps.add(f"{test.nodeid}: not judged, as the golden raises or is not finite: {unjudged}")
+
+    def finish(self, *, interrupted: bool, verbose: bool) -> Conclusion:
+        total = f"hard inputs: {self.judged} variants of {self.cases} cases judged"
+        return Conclusion("pto-harness hard inputs", [*sorted(self.gaps), total])

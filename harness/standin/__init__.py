@@ -9,9 +9,6 @@ from importlib.util import find_spec
 from types import ModuleType
 
 from harness import engines
-from harness.core.config import Inherited, RunConfig, set_default_config
-from harness.core.names import choose
-from harness.core.platforms import ALL_PLATFORM_IDS, DEFAULT_PLATFORM
 from harness.standin.modules import Module, has_module
 
 

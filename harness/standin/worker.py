@@ -215,7 +215,7 @@ class ChipWorker(Worker):
     @classmethod
     def current(
         cls, *, level: int, platform: str, device_id: int, runtime: str | None, require_sdma: bool = False
-    ) -> Worker | None:
+    ) -> Any:
         return worker_for(RunConfig(platform=platform, device_id=device_id, runtime=runtime))
 
     def _serves(self, config: RunConfig) -> bool:

@@ -8,8 +8,7 @@ import torch
 from harness import standin
 from harness.cli import main
 from harness.conformance import comparison
-from harness.conformance.comparison import Answer, answer
-from harness.conformance.known import RECORDED
+from harness.conformance.comparison import RECORDED, Answer, answer
 from harness.conformance.probes import OpProbe, probes_for
 from harness.core.config import RunConfig, resolve_config
 

@@ -7,7 +7,7 @@ import pytest
 from report_kit import CASES, attachments, junit_cases, labels, properties, results
 
 from harness.core.finding import Kind
-from harness.plugin import progress
+from harness.plugin import summary
 from harness.report.allure import write_categories, write_environment
 from harness.report.facts import CATEGORIES
 
@@ -185,7 +185,7 @@ def test_a_long_case_says_what_it_is_doing(project, plain_engines, monkeypatch):
     project.write(test_it=CASES + waits)
     monkeypatch.setattr("harness.engines.progress.FIRST_AFTER", 0.02)
     with open("stderr", "w") as file:
-        monkeypatch.setattr(progress, "STDERR", file.fileno())
+        monkeypatch.setattr(summary, "STDERR", file.fileno())
         assert project.run().ret == 0
     assert re.search(r"pto-harness: test_it.py::test_long: execute, \d+ s into the case", Path("stderr").read_text())
 

@@ -7,7 +7,7 @@ import sys
 
 from harness import cli
 from harness.core.finding import Finding
-from harness.session.github import annotate
+from harness.session.findings import annotate
 from harness.session.options import Options
 
 KERNEL = """
