@@ -32,7 +32,7 @@ _RULE_OUT = "If the kernel is not meant to take such values, give the spec a `va
 
 
 def _power_of_two(factor: float) -> float:
-    """The nearest one. Scaling by a power of two changes no digit of an input."""
+    """The power of two nearest to `factor`. Scaling by it changes no digit of an input."""
     return 2.0 ** round(math.log2(factor))
 
 
@@ -73,7 +73,7 @@ def variable(specs: Sequence[TensorSpec], inputs: Mapping[str, Tensor]) -> list[
 
 
 def _widened(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """Its values in FP32 or more, and which of them are data. NaN and extreme values mark padding and masks."""
+    """A tensor's values in FP32 or more, and which are data. NaN and extreme values mark padding and masks."""
     wide = tensor if tensor.dtype is torch.float64 else tensor.float()
     return wide, wide.abs() < min(_SENTINEL, torch.finfo(tensor.dtype).max)
 

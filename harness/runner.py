@@ -83,7 +83,7 @@ class TestRunner:
         return run
 
     def phase_started(self, run: CaseRun, phase: str) -> None:
-        """For a subclass that shows progress."""
+        """Called before each phase, for a subclass that shows progress."""
 
     def make_inputs(self, run: CaseRun) -> dict[str, torch.Tensor]:
         """A subclass may supply saved ones instead."""

@@ -169,7 +169,7 @@ class Buffers:
         )
 
     def _leaves_in_pieces(self, tile: Var, consumer: Apply) -> bool:
-        """Only a matrix can, as it is, in the block that computed it, and a store of it must be into a matrix."""
+        """Whether `consumer` can take an accumulator in pieces: a plain matrix, stored to a matrix in its own block."""
         kernel, maker = self.placed.kernel, self.placed.source(tile)
         blocks = [kernel.body, *(body for stmt in self.placed.stmts for body in bodies(stmt))]
         is_stored = bool(consumer.effects.writes)

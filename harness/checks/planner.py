@@ -105,7 +105,7 @@ class Timeline:
                 self._held[tile] = (self._open(own, reads + (2 if shares else 1), reads + 2),) if own else ()
 
     def _block(self, body: Body, copies: int = 1) -> None:
-        """In a pipeline the loads of all the copies come first, and each copy's stores come after its other work."""
+        """Plan `copies` of a body. In a pipeline all loads come first, and each copy's stores after its other work."""
         loads, rest = self._reordered(body) if self._in_pipeline else ([], body)
         loaded = []
         for _ in range(copies):

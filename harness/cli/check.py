@@ -95,7 +95,7 @@ def _round(checker: Checker, form: str) -> int:
 
 
 def _head(finding: Finding, options: Options) -> str:
-    """As compilers write it, and editors read it."""
+    """The place and the rule of a finding, in the form that compilers write and editors read."""
     place = f"{options.shown(finding.file or '')}:{finding.line or 1}:{finding.column or 1}"
     return f"{place}: {finding.severity}[{finding.code}]"
 

@@ -120,7 +120,7 @@ _KEYS = dict.fromkeys(("kind", "rule", "file", "reason", "function", "code", "me
 
 
 def find_listing(folder: Path) -> Path | None:
-    """The nearest, in `folder` or above it."""
+    """The nearest list of accepted findings, in `folder` or above it."""
     return next((each / FILE_NAME for each in (folder, *folder.parents) if (each / FILE_NAME).is_file()), None)
 
 
@@ -248,12 +248,12 @@ def covering(finding: Finding) -> list[Acceptance]:
 
 
 def _words(text: str) -> str:
-    """Without capitals and the marks between clauses, which differ where a cure is a sentence of its own."""
+    """The text without capitals and the marks between clauses, which differ where a cure is its own sentence."""
     return re.sub(r"[.;:,]?\s+", " ", text).casefold()
 
 
 def sift(findings: Iterable[Finding]) -> list[Finding]:
-    """Those that are not accepted. The others are tallied."""
+    """The findings that are not accepted. The accepted ones are counted."""
     left = []
     for finding in findings:
         if acceptances := covering(finding):

@@ -25,7 +25,7 @@ class Ambient(Generic[T]):
         return self._own.get(self._shared)
 
     def set_default(self, value: T) -> None:
-        """For the rest of the process, wherever `using` gives no other value."""
+        """Set the value for the rest of the process, wherever `using` gives no other."""
         self._shared = value
 
     @contextmanager

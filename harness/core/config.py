@@ -286,7 +286,7 @@ def session_config() -> RunConfig:
 
 
 def is_on(text: str) -> bool:
-    """For a flag that is given in the environment or in an ini file."""
+    """Whether a flag that is given in the environment or in an ini file is set."""
     return text.strip().lower() not in ("", "0", "false", "no", "off")
 
 

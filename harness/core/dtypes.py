@@ -98,7 +98,7 @@ class DataType(Enum):
 
 
 def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Its elements in order, as one row of bytes. `reshape` would keep the odd stride of a tensor with one element."""
+    """A tensor's elements as one row of bytes. `reshape` would keep the odd stride of a tensor with one element."""
     import torch
 
     return tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)

@@ -72,7 +72,7 @@ def definition_place(function: object) -> Place:
 
 
 def signature_of(function: Callable[..., object], *, follow_wrapped: bool = True) -> inspect.Signature:
-    """That of a user's function. From Python 3.14 its annotations may use names that only a type checker imports."""
+    """A user's function's signature. From Python 3.14 annotations may use names that only a type checker imports."""
     if sys.version_info >= (3, 14):
         from annotationlib import Format
 

@@ -27,7 +27,7 @@ def has_kernel(overload: str, dispatch_keys: Iterable[str]) -> bool:
 
 
 def registered_name(op: Any) -> str | None:
-    """As `aten::add` or `aten::add.Tensor`. None if `op` is no op of torch's."""
+    """The op's name, such as `aten::add` or `aten::add.Tensor`. None if `op` is no op of torch's."""
     if not type(op).__module__.startswith("torch."):
         return None
     kinds = {kind.__name__ for kind in type(op).__mro__}
@@ -59,7 +59,7 @@ def is_still_shared(tensor: torch.Tensor) -> bool:
 
 
 def address_of(tensor: torch.Tensor) -> int:
-    """For reading. Unlike `data_ptr` and `numpy`, this leaves a result of `copy_on_write` shared."""
+    """The tensor's address, to read. Unlike `data_ptr` and `numpy`, it leaves a result of `copy_on_write` shared."""
     import torch
 
     return int(torch._C._data_address(tensor)) + int(tensor.storage_offset()) * tensor.itemsize  # type: ignore[attr-defined]
@@ -78,7 +78,7 @@ def function_modes() -> list[Any]:
 
 
 def without_function_modes() -> AbstractContextManager[object]:
-    """For our own calls of torch, which a mode would only slow down."""
+    """Hide our own calls of torch from every function mode, which would only slow them down or record them."""
     import torch
 
     return cast(AbstractContextManager[object], torch._C.DisableTorchFunction())

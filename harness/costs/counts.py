@@ -103,7 +103,7 @@ class Cost:
         }
 
     def plain(self) -> dict[str, Any]:
-        """For JSON."""
+        """The cost as dicts and lists, fit for JSON."""
         kernels = [
             vars(kernel)
             | {"lines": [[*place, dict(work)] for place, work in kernel.lines.items()]}

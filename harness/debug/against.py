@@ -25,7 +25,7 @@ from harness.core.finding import Finding
 from harness.core.source import known_lines
 from harness.debug.dependence import array_of
 from harness.debug.explainer import LaunchExplainer
-from harness.debug.lineup import Computed, Lineup, is_telling
+from harness.debug.lineup import Computed, Lineup, is_informative
 from harness.debug.ranking import Suspect
 from harness.debug.rerun import CutShort
 from harness.debug.suspects import MAX_SUSPECTS, Inquiry, WideOutputs
@@ -100,7 +100,7 @@ class _Digests(Listener):
 
 
 def _name(stmt: Apply) -> str:
-    """Of the tensor that it stores to, or else of its result."""
+    """The name of the tensor that the op stores to, or else of its result."""
     return next((getattr(each, "name", "") for each in (*stmt.effects.writes, *stmt.results)), "")
 
 
@@ -110,7 +110,7 @@ def _numbers(value: Any) -> Data:
         value = np.array([1 + value.start // value.data.itemsize, *value.shape])
     data = value.data[corner(value.valid)] if isinstance(value, Partial) else array_of(value)
     numbers = data.astype(np.float64).reshape(-1)
-    return np.where(is_telling(numbers), numbers, 0)
+    return np.where(is_informative(numbers), numbers, 0)
 
 
 @dataclass(frozen=True)
@@ -221,7 +221,7 @@ class Versions:
                 yield outputs
 
     def changed_lines(self, outputs: WideOutputs, *, wide: bool) -> list[Finding]:
-        """The likeliest first. Raises `CaseError` or `CutShort` if a version cannot be run again."""
+        """A finding for each changed line, the likeliest first. Raises `CaseError` or `CutShort` if a rerun fails."""
         before, after = _Digests(Lineup() if wide else None), _Digests()
         for explainer, digests in ((self.earlier, before), (self.present, after)):
             explainer.wide.run_with(digests) if wide else explainer.reruns.run(digests)
@@ -253,7 +253,7 @@ class Versions:
 def _rank(
     changes: list[tuple[_SourceStatement, str]], ran: list[Apply], parted: list[Apply], suspects: list[Suspect]
 ) -> list[tuple[Loc, Suspect | None, str]]:
-    """Those with the same weight come in the order in which they parted."""
+    """The changed lines, the likeliest first. Lines of the same weight come in the order in which they parted."""
     # A statement has parted if its last op has. Those before it may be steps of another way to the same value.
     last_ops = {each: [stmt for stmt in ran if each.holds(stmt.loc)][-1:] for each, _ in changes}
     # If an unchanged line parts first, then a constant, a loop or a branch has led it astray.

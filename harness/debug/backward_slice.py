@@ -54,7 +54,7 @@ def first_of(mask: Data) -> Index:
     return tuple(map(int, np.unravel_index(int(mask.argmax()), mask.shape)))
 
 
-def most_telling(data: Data, mask: Data) -> Index:
+def most_informative(data: Data, mask: Data) -> Index:
     """The element to show: a NaN, or else the one that is furthest from zero."""
     sizes = np.abs(data[mask].astype(np.float64))
     return tuple(np.argwhere(mask)[sizes.argmax()].tolist()) if data.ndim else ()

@@ -60,11 +60,11 @@ class DirectCall:
 
     @property
     def has_its_inputs(self) -> bool:
-        """Those that were too large to copy may have been written since."""
+        """Whether the inputs are unchanged. An input that was too large to copy may have been written since."""
         return all(writes_so_far(self.inputs[name]) == writes for name, writes in self._writes.items())
 
     def expected(self, name: str, *, surely: bool) -> Expectation | None:
-        """Of the tensors that an output was compared with, the nearest. Another kernel's output is the last choice."""
+        """The nearest tensor that an output was compared with. Another kernel's output is the last choice."""
         output = self.outputs[name]
         found = [each for each in output.expectations if not surely or self._is_reference(output, each)]
         if len(found) < 2:
@@ -168,7 +168,7 @@ class WatchedCalls:
                 self._unchecked[call.kernel, name] = None if name in expected else why
 
     def _explainer(self, call: DirectCall, name: str) -> LaunchExplainer:
-        """With the golden of one output, if the caller has compared it."""
+        """The call's explainer, given the golden of one output if the caller has compared that output."""
         explainer = call.execution and call.execution.explainer
         assert isinstance(explainer, LaunchExplainer)
         if expected := call.expected(name, surely=False):
@@ -201,7 +201,7 @@ def _too_large() -> str:
 
 @dataclass
 class _WorstElement:
-    """Of one output of a call. With nothing to compare it with, that is the largest."""
+    """The element of one output that differs most. With nothing to compare it with, the largest element."""
 
     call: DirectCall
     name: str

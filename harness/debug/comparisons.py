@@ -166,12 +166,12 @@ class Comparisons(TorchFunctionMode):
         self._copies: OrderedDict[int, list[_OutputCopy]] = OrderedDict()  # By address.
 
     def start(self) -> None:
-        """In this thread, unless the script is inside a mode of its own, whose end would take ours off the stack."""
+        """Start watching this thread, unless the script is in a mode of its own, whose end would remove ours."""
         if all(type(mode).__name__ == "DeviceContext" for mode in function_modes()):
             self.__enter__()  # type: ignore[no-untyped-call]
 
     def stop(self) -> None:
-        """In other threads the mode stays, and does nothing."""
+        """Stop watching. In other threads the mode stays on torch's stack, and does nothing."""
         self._is_stopped = True
         if function_modes()[-1:] == [self]:
             self.__exit__(None, None, None)  # type: ignore[no-untyped-call]

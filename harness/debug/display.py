@@ -26,7 +26,7 @@ def number(value: Any) -> str:
 
 
 def place(loc: Loc) -> str:
-    """As `--probe` takes it."""
+    """A file and a line, in the form that `--probe` takes."""
     return f"{Path(loc.file).name}:{loc.line}"
 
 
@@ -48,7 +48,7 @@ def _distinct(numbers: Data) -> Data:
 
 
 def region(name: str, shape: Sequence[int], places: Data) -> str:
-    """Such as `k[64:128, 0:64]`, for flat places."""
+    """Flat places as slices of their tensor, such as `k[64:128, 0:64]`."""
     places = _distinct(places)
     axes = [_distinct(each) for each in np.unravel_index(places, shape)] if shape else []
     text = f"{name}[{', '.join(map(_runs, axes))}]"
@@ -60,7 +60,7 @@ def memory(buffer: Buffer, addresses: Data) -> str:
 
 
 def window(view: View) -> str:
-    """From the first element of a view to its last, in the axes of its buffer."""
+    """A view as slices of its buffer, from its first element to its last."""
     view = view.on_host()
     whole, data = view.buffer.data, view.data
     if not data.size:
@@ -79,7 +79,7 @@ def _operand(element: Element, part: OperandPart) -> str:
 
 
 def call(element: Element, parts: Sequence[object]) -> str:
-    """Such as `mul(8.31, 0.125)`. An operand of which several elements count is given by its name and their places."""
+    """An op with its operands, such as `mul(8.31, 0.125)`. An operand with several elements is shown as a region."""
     taken = [part for part in parts if isinstance(part, OperandPart) and part.position is not None]
     shown = [part for part in taken if part.data.ndim or not part.steers]
     operands, op = [_operand(element, part) for part in shown], element.step.stmt.op

@@ -185,7 +185,7 @@ def _computed(reference: Reference) -> Iterator[Computed]:
 
 
 def golden_lineup(reference: Reference) -> Lineup:
-    """With the inputs, and the values that the golden gives under names. Raises `CutShort`."""
+    """All the golden's values, with its inputs and the values that it gives under names. Raises `CutShort`."""
     lineup, place = Lineup(), definition_place(reference.golden.function)
     for computed in _computed(reference):
         lineup.add(computed)

@@ -13,7 +13,7 @@ from harness.card.memory import View
 from harness.card.values import Data
 from harness.core.source import line_of
 from harness.debug import display
-from harness.debug.backward_slice import BackwardSlice, Element, Index, Visit, most_telling
+from harness.debug.backward_slice import BackwardSlice, Element, Index, Visit, most_informative
 from harness.debug.dependence import Initial, OperandPart, is_tile
 from harness.debug.steps import TraceStep
 from harness.ir.nodes import Apply, Loc
@@ -53,12 +53,12 @@ def _last_times(backward: BackwardSlice) -> list[_Shown]:
             if step is not shown[key].visit.step:
                 shown[key].earlier.append(visit)
             continue
-        index = chosen.get((step, visit.which)) or most_telling(visit.data, visit.mask)
+        index = chosen.get((step, visit.which)) or most_informative(visit.data, visit.mask)
         element = Element(step, visit.which, index)
         shown[key] = _Shown(visit, element, backward.parts_of(element), [])
         for part in shown[key].parts:
             if isinstance(part, OperandPart) and (
-                source := backward.element_of(part, most_telling(part.data, part.mask))
+                source := backward.element_of(part, most_informative(part.data, part.mask))
             ):
                 chosen.setdefault((source.step, source.which), source.index)
     return list(shown.values())

@@ -17,7 +17,7 @@ from harness.card.values import Data
 from harness.core.finding import CaseError
 from harness.debug.backward_slice import BackwardSlice, Visit
 from harness.debug.dependence import OperandPart, array_of
-from harness.debug.lineup import Computed, Lineup, Match, is_telling, neighbour_ratios
+from harness.debug.lineup import Computed, Lineup, Match, is_informative, neighbour_ratios
 from harness.debug.rerun import CutShort
 from harness.debug.steps import Ref, StepEvent, Stepper
 from harness.ir.nodes import Apply, Const
@@ -75,7 +75,7 @@ class Value:
         return values[:: -(-len(values) // count) or 1]
 
     def ratios(self) -> Data:
-        """Beside the first of its elements."""
+        """A few ratios of neighbouring elements, beside the first element that is in the slice."""
         rows = neighbour_ratios(self.data.astype(np.float64))
         width = rows.shape[1] + 1
         row, column = divmod(int(self.visit.mask.argmax()), width)
@@ -121,7 +121,7 @@ class _WideValues(Stepper):
 
 
 def wide_values(backward: BackwardSlice, run_wide: Callable[[Listener], object]) -> list[Value]:
-    """Oldest first. Raises `CutShort`."""
+    """The slice's values as the wide run gives them, oldest first. Raises `CutShort`."""
     listener, values = _WideValues(backward), dict[Ref | None, Value]()
     try:
         run_wide(listener)
@@ -173,7 +173,7 @@ _SIMPLE = {*_KIND_OF.values(), "sub", "exp", "log", "abs"}  # Any other op may s
 
 
 def _kind(op: str, is_second_operand: bool) -> str:
-    """Of an op of either side. `row_expand_mul` is a `mul`, and so is `muls`, which takes a scalar."""
+    """The kind of a kernel's or a golden's op. `row_expand_mul` is a `mul`, and so is `muls`, with its scalar."""
     name = re.sub(r"^(row|col)_(expand_)?|_acc$|(?<=mul|div|add|sub)s$", "", op)
     return "inverse" if name == "div" and is_second_operand else _KIND_OF.get(name, name)
 
@@ -246,7 +246,7 @@ class Arrangement:
         return {kind: list(users.values()) for kind, users in found.items()}
 
     def _of_numbers(self, key: object, numbers: Data) -> dict[str, list[Computed]]:
-        numbers = numbers[is_telling(numbers) & (abs(numbers) != 1)]
+        numbers = numbers[is_informative(numbers) & (abs(numbers) != 1)]
         if key not in self._uses_by_key and numbers.size:
             found = self._uses_by_key[key] = {}
             for computed, position in self._lineup.users_of(float(numbers[0])):

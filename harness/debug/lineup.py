@@ -58,15 +58,15 @@ class Computed(NamedTuple):
         return self.place, self.op, self.step, self.result.ndim, *self.constants
 
 
-def is_telling(values: Data) -> Data:
+def is_informative(values: Data) -> Data:
     """Zeros, masks and NaNs are left out of every look-up."""
     sizes = np.abs(values)
-    telling: Data = (sizes > 0) & (sizes < _MASKED)
-    return telling
+    informative: Data = (sizes > 0) & (sizes < _MASKED)
+    return informative
 
 
 def neighbour_ratios(data: Data) -> Data:
-    """Of each element to the one before it in its row. A column counts as one row."""
+    """The ratio of each element to the one before it in its row. A column counts as one row."""
     rows = data.reshape(-1, data.shape[-1]) if data.ndim and data.shape[-1] > 1 else data.reshape(1, -1)
     with np.errstate(all="ignore"):
         ratios: Data = rows[:, 1:] / rows[:, :-1]
@@ -75,9 +75,9 @@ def neighbour_ratios(data: Data) -> Data:
 
 def is_made_of(constant: float, constants: Iterable[float], extents: Iterable[int] = ()) -> bool:
     """Whether it is one of these numbers, its inverse or its root, or a product or a quotient of two constants."""
-    if not is_telling(np.array(constant)):
+    if not is_informative(np.array(constant)):
         return True
-    logs = [math.log(abs(each)) for each in sorted(constants)[:256] if is_telling(np.array(each))]
+    logs = [math.log(abs(each)) for each in sorted(constants)[:256] if is_informative(np.array(each))]
     single = np.array([0.0, *logs, *map(math.log, filter(None, extents))])
     pairs = ([a + b, a - b] for a, b in combinations_with_replacement(logs, 2))
     return bool((abs(abs(np.concatenate([single, single / 2, *pairs])) - abs(math.log(abs(constant)))) < 1e-6).any())
@@ -95,7 +95,7 @@ class _Queries:
     """Several samples, each of the elements of one value, for which the best site so far is kept."""
 
     def __init__(self, samples: Sequence[Data], close: float) -> None:
-        samples = [np.unique(each[is_telling(each)]) for each in samples]
+        samples = [np.unique(each[is_informative(each)]) for each in samples]
         self._used = [position for position, each in enumerate(samples) if each.size]
         used = [samples[position] for position in self._used]
         self._values = np.concatenate([np.empty(0), *used])
@@ -107,7 +107,7 @@ class _Queries:
 
     def look_in(self, values: Data) -> bool:
         """Whether some sample was found among these values, beyond chance."""
-        known = np.sort(values[is_telling(values)])
+        known = np.sort(values[is_informative(values)])
         if not (known.size and self._used):
             return False
         known = known[np.diff(known, prepend=-np.inf) != 0]
@@ -158,7 +158,7 @@ class Lineup:
         self.add(computed)
 
     def look_up(self, samples: Sequence[Data], ratios: Sequence[Data], error: float) -> list[Match]:
-        """For some elements of each of the kernel's values, and the `neighbour_ratios` beside them.
+        """Match each of the kernel's values, given some of its elements and the `neighbour_ratios` beside them.
 
         `error` is the output's, as a share. Only what agrees far better than the output does can count as found.
         """
@@ -210,11 +210,11 @@ class Lineup:
 
         Where a number occurs several times, the result that is nearest to `near` is taken.
         """
-        wanted = [each for each in operands if is_telling(np.array(each))]
+        wanted = [each for each in operands if is_informative(np.array(each))]
         for computed in self.values:
             if wanted and computed.site not in self._reached and (results := _results_of(computed, wanted)).size:
                 value = float(results[np.nan_to_num(np.abs(results - near), nan=np.inf).argmin()])
-                wanted = [value] if is_telling(np.array(value)) else wanted
+                wanted = [value] if is_informative(np.array(value)) else wanted
                 yield Counterpart(computed, value)
 
     def last_with(self, number: float) -> Counterpart | None:
@@ -241,7 +241,7 @@ def _results_of(computed: Computed, numbers: Sequence[float]) -> Data:
 
 
 def _spread(holds: Data, shape: tuple[int, ...]) -> Data:
-    """From elements of an operand to those of the result: an axis that the result lacks is taken to be summed."""
+    """Carry a mask from an operand to the result. An axis that the result lacks is taken to be summed."""
     if holds.ndim == len(shape) + 1:
         fitting = [axis for axis in range(holds.ndim) if holds.shape[:axis] + holds.shape[axis + 1 :] == shape]
         holds = np.asarray(holds.any(fitting[-1])) if fitting else holds

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def at_hand(names: Mapping[str, object]) -> Iterator[None]:
-    """As builtins, the names are there in every frame, and hide no variable of the user's."""
+    """Offer names to a debugger. As builtins they are there in every frame, and hide no variable of the user's."""
     added = {name: value for name, value in names.items() if name not in vars(builtins)}
     vars(builtins).update(added)
     try:
@@ -33,7 +33,7 @@ def announcement(names: Mapping[str, object]) -> str:
 
 
 def quits_debugger(error: Exception) -> bool:
-    """Such an exception is no fault of a case, and must rise. It is told by name, as pytest need not be imported."""
+    """Whether the user left a debugger, which is no fault of a case. Told by name, as pytest may not be imported."""
     return (type(error).__module__, type(error).__name__) in (("bdb", "BdbQuit"), ("_pytest.outcomes", "Exit"))
 
 
@@ -58,7 +58,7 @@ class RecentCalls:
         self.watched = None
 
     def last_tensors(self) -> dict[str, dict[str, torch.Tensor]]:
-        """For a debugger."""
+        """The inputs and the outputs of the last call, for a debugger."""
         last = self.watched.calls[-1] if self.watched and self.watched.calls else None
         return {"inputs": last.inputs, "actual": last.execution.outputs} if last and last.execution else {}
 

@@ -85,7 +85,7 @@ class ProbeRequest:
 
     @property
     def names(self) -> set[str]:
-        """Those that its condition takes from outside."""
+        """The names that the condition takes from outside."""
         names = [node for node in ast.walk(ast.parse(self.condition or "0")) if isinstance(node, ast.Name)]
         return {node.id for node in names} - {node.id for node in names if isinstance(node.ctx, ast.Store)}
 
@@ -106,14 +106,14 @@ class ProbeRequest:
 
 
 def _shows_something(stmt: Apply) -> bool:
-    """Not what the front end adds, nor the arithmetic on the way to an offset or an argument."""
+    """Whether an op is worth showing: not one that the front end adds, nor the arithmetic of an offset."""
     is_test = bool(stmt.op.symbol) and [var.type for var in stmt.results] == [BOOL]
     own_work = not stmt.op.internal or is_test or stmt.effects.reads or any(var.name for var in stmt.results)
     return bool(own_work and (stmt.results or stmt.effects.writes))
 
 
 def _outermost(stmts: list[Apply]) -> list[Apply]:
-    """Of the ops of one line, those whose results no other one takes: what the line as a whole computes."""
+    """The ops of one line whose results no other op of it takes: what the line as a whole computes."""
     taken = {var for stmt in stmts for var in uses(stmt)}
     shown = [stmt for stmt in stmts if _shows_something(stmt)]
     return [stmt for stmt in shown if taken.isdisjoint(stmt.results)] or shown[-1:]
@@ -147,7 +147,7 @@ def _by_name(ops: list[Apply], files: set[str]) -> dict[int | str, list[Apply]]:
 
 
 def _calls_helper(assignment: ast.Assign | ast.AnnAssign | ast.AugAssign, ops: list[Apply], file: str) -> bool:
-    """Then the ops on its line only compute the helper's arguments."""
+    """Whether the assignment calls a helper. The ops on its line then only compute the helper's arguments."""
     value = assignment.value
     own = (stmt.loc for stmt in ops if stmt.loc == (file, assignment.lineno) and isinstance(stmt.loc, Span))
     is_call = isinstance(value, ast.Call) and all(loc.syntax != Syntax.of(value) for loc in own)

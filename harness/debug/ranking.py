@@ -137,7 +137,7 @@ class Ranking:
         self._by_control(accesses)
 
     def suspects(self) -> list[Suspect]:
-        """The likeliest first."""
+        """The suspect lines, the likeliest first."""
         return sorted(self._suspects.values(), key=lambda each: (-each.weight, each.value.visit.step.number))
 
     def _suspect(self, loc: Loc, weight: float, value: Value, steers: bool = False) -> None:

@@ -25,7 +25,7 @@ _HAS_PYTHON: WeakKeyDictionary[Program, bool] = WeakKeyDictionary()
 
 
 def python_runners(program: Program) -> list[Listener]:
-    """For the one run that the user asked for. Reruns, such as those of an explanation, stay silent."""
+    """A listener for the program's Python statements, if it has any. Reruns get none, and so stay silent."""
     if program not in _HAS_PYTHON:
         _HAS_PYTHON[program] = any(isinstance(stmt, PythonStatement) for stmt in statements(program))
     return [_Interpreter()] if _HAS_PYTHON[program] else []

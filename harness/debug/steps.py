@@ -42,7 +42,7 @@ class Moment(NamedTuple):
 
     @property
     def loops(self) -> dict[str, Any]:
-        """With those around the kernel's launch."""
+        """The indices of all the loops, those around the kernel's launch included."""
         return {**indices(self.agent.task.loops if self.agent else None), **self.inner_loops}
 
     def __str__(self) -> str:

@@ -14,7 +14,7 @@ from harness.card.memory import View
 from harness.card.values import Data
 from harness.core.finding import Finding, Related
 from harness.debug import display
-from harness.debug.backward_slice import BackwardSlice, Element, Index, most_telling
+from harness.debug.backward_slice import BackwardSlice, Element, Index, most_informative
 from harness.debug.dependence import OperandPart
 from harness.debug.history import missed_inputs
 from harness.debug.kernel_values import Value, look_up, wide_values
@@ -40,7 +40,7 @@ class WideOutputs:
 
     @cached_property
     def errors(self) -> Data:
-        """Of each element, as a share of its size. 0 where the two agree, and where the reference has NaN."""
+        """Each element's error, as a share of its size. 0 where the two agree, and where the reference has NaN."""
         sizes = np.abs(np.nan_to_num(self.wanted, posinf=0, neginf=0))
         typical = float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
         with np.errstate(all="ignore"):
@@ -155,7 +155,7 @@ class Inquiry:
         return display.listed([display.memory(each.buffer, each.addresses) for each in reads if each.addresses.size])
 
     def _element(self, value: Value) -> Index:
-        return most_telling(value.data, value.visit.mask)
+        return most_informative(value.data, value.visit.mask)
 
     def _operands(self, value: Value, index: Index) -> Iterator[float]:
         """For each operand of one element, one of the numbers that it took from that operand."""
@@ -163,7 +163,7 @@ class Inquiry:
         for part in self.backward.parts_of(Element(value.visit.step, value.visit.which, index)):
             if isinstance(part, OperandPart) and part.source in sources and not sources[part.source].is_index:
                 data = sources[part.source].data
-                yield float(data[most_telling(data, part.mask)])
+                yield float(data[most_informative(data, part.mask)])
 
     def _counterpart(self, value: Value) -> Counterpart | None:
         """What the reference computes from the value, from its operands or from earlier ones, or else its output."""

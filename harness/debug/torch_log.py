@@ -49,7 +49,7 @@ class _LoggedCall(NamedTuple):
     results: list[int]  # With the tensor that it writes to.
 
     def run(self, values: MutableMapping[int, Tensor]) -> None:
-        """From a frame that has the script's line, as the trace of a golden takes its places from the stack."""
+        """Repeat the call from a frame that has the script's line, as a golden's trace reads places from the stack."""
         file, line = self.place
         code = _INVOKE.__code__.replace(co_filename=file or "<unknown>", co_firstlineno=line or 1)
         args, kwargs = _mapped((self.args, self.kwargs), _Numbered, lambda each: values[each.number])
@@ -127,7 +127,7 @@ class TorchLog:
         return result
 
     def forget(self, tensors: Iterable[Tensor]) -> None:
-        """These have been written by something that is not noted."""
+        """Treat these tensors as new constants, since something that is not noted has written them."""
         for tensor in tensors:
             self._numbers.pop(tensor, None)
 
@@ -153,7 +153,7 @@ class TorchLog:
     def golden(
         self, spec: TensorSpec, expected: Tensor, inputs: Mapping[str, Tensor], mark: tuple[int, list[int]]
     ) -> Reference:
-        """For one output of a call. `expected` is flat, with NaN where nothing was compared. Raises `CutShort`."""
+        """The golden of one output. `expected` is flat, with NaN where nothing was compared. Raises `CutShort`."""
         values = self._replayed(self._calls)
         wanted = next((number for number in sorted(values) if _holds(values[number], expected)), None)
         if wanted is None:

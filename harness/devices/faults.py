@@ -21,7 +21,7 @@ class StackFrame(NamedTuple):
 
 
 def _parse_dump(dump: str) -> list[StackFrame]:
-    """From faulthandler's text: the thread that faulted, or else the main one. Innermost frame last."""
+    """The stack in faulthandler's text, of the thread that faulted or else the main one. Innermost frame last."""
     threads = dump.partition("Extension modules")[0].strip().split("\n\n")
     thread = next((text for text in threads if "Current thread" in text), threads[-1])
     frames = re.findall(r'^  File "(.*)", line (\d+) in (.*)$', thread, re.MULTILINE)

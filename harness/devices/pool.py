@@ -61,7 +61,7 @@ class Lease:
         return self._pool.run(job, [self], timeout)
 
     def replace_worker(self) -> None:
-        """For a job that ended well but may have damaged its process."""
+        """End the worker, after a job that ended well but may have damaged its process."""
         self._pool.worker.stop()
 
 
@@ -130,7 +130,7 @@ class Pool:
             time.sleep(_POLL * (1 + os.getpid() % 7 / 7))  # Runs that collide do not try again in step.
 
     def _in_order(self, devices: list[Device], count: int, waited: float) -> list[Device]:
-        """Those to try now, the preferred first."""
+        """The devices to try now, the preferred first."""
         if count > 1:
             return sorted(devices, key=lambda device: device.index)
         home = [device for device in devices if device == self.worker.device]
@@ -243,7 +243,7 @@ def lease_together(config: RunConfig, ranks: int) -> contextlib.AbstractContextM
 
 
 def lock_folder() -> Path:
-    """Not under TMPDIR, which differs between users and between CI jobs."""
+    """The folder of the lock files. It is not under TMPDIR, which differs between users and between CI jobs."""
     return Path(os.environ.get("PTO_HARNESS_LOCK_DIR") or "/tmp/pto-harness-locks")
 
 

@@ -47,7 +47,7 @@ def named_variables(texts: set[str]) -> list[tuple[str, str]]:
 
 
 def file_digest(file: str) -> str:
-    """Of a file's contents, or of the names in a folder."""
+    """A digest of a file's contents, or of the names in a folder."""
     try:
         if os.path.isdir(file):
             return digest(sorted(set(os.listdir(file)) - {"__pycache__", CACHE_FOLDER}))

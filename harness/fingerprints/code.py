@@ -107,7 +107,7 @@ class CodeIndex:
         return any(self._read(file).packages & packages for file in self.imported_by(files))
 
     def reach(self, files: Iterable[str], names: Iterable[str], whole: Iterable[str] = ()) -> Reach:
-        """From the definitions of `names` in what `files` import, and from every statement of the files `whole`."""
+        """The code that is reached from `names` in what `files` import, and from all of the files `whole`."""
         whole = list(whole)
         imported = self.imported_by([*files, *whole])
         everything = [each for file in imported for each in self._read(file).statements]

@@ -58,7 +58,7 @@ def lanes(kernel: Function, arch: str) -> int:
 
 
 def core_names(kernel: Function, arch: str) -> tuple[str, ...]:
-    """For each run of the kernel in one block. No name means that its cores are not told apart."""
+    """The name of the core for each run of the kernel in one block. It is empty if cores are not told apart."""
     if kernel.kind is not FunctionType.AIV:
         return (CUBE if kernel.kind is FunctionType.AIC else "",)
     count = lanes(kernel, arch)

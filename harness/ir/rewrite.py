@@ -25,7 +25,7 @@ Change = Callable[[Stmt], Iterable[Stmt]]
 
 
 def rewritten(body: Body, change: Change) -> Body:
-    """With `change(stmt)` in the place of each statement, outermost first. It does not enter other functions."""
+    """The body with `change(stmt)` in each statement's place, outermost first. Other functions are not entered."""
     result: list[Stmt] = []
     for original in body:
         for stmt in change(original):
@@ -42,7 +42,7 @@ def with_body(function: Function, body: Body) -> Function:
 
 
 def map_functions(program: Program, change: Callable[[Function], Function]) -> Program:
-    """With `change(function)` in the place of each function. It is asked once for each, callers first."""
+    """The program with `change(function)` in each function's place. It is asked once for each, callers first."""
     done: dict[Function, Function] = {}
     chips: dict[Program, Program] = {}
 
@@ -83,7 +83,7 @@ def fresh_variables(body: Body) -> dict[Var, Expr[Any]]:
 
 
 def inlined(body: Body, wanted: Callable[[Call], bool] = lambda call: True) -> Body:
-    """With a copy of the function's own statements in the place of each `Call` that is wanted."""
+    """The body with a copy of the function's own statements in the place of each `Call` that is wanted."""
 
     def change(stmt: Stmt) -> Body:
         if not (isinstance(stmt, Call) and wanted(stmt)):

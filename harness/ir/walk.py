@@ -110,7 +110,7 @@ def functions(first: Function) -> list[Function]:
 
 
 def statements(program: Program) -> Iterator[Stmt]:
-    """Those of the entry, and of every function that it leads to."""
+    """The statements of the entry, and of every function that it leads to."""
     return (stmt for function in functions(program.entry) for stmt in walk(function.body))
 
 

@@ -32,7 +32,7 @@ def is_strategy(value: object) -> bool:
 
 
 def has_strategy(value: object) -> bool:
-    """Also inside a list, a tuple or a dict, as in `{"shape": [st.integers(1, 99), 64]}`."""
+    """Whether a value is a strategy or holds one, as `{"shape": [st.integers(1, 99), 64]}` does."""
     if type(value) is dict:
         return any(map(has_strategy, value.values()))
     if isinstance(value, list | tuple):

@@ -157,5 +157,5 @@ class Chooser:
 
 
 def _plain(parameters: dict[str, object]) -> list[object]:
-    """Those that read the same in every run. A hook or a random choice may have made them."""
+    """The parameters whose text is the same in every run. A hook or a random choice may have made them."""
     return [(name, value) for name, value in parameters.items() if isinstance(value, str | int | float | None)]

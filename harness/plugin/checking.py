@@ -25,7 +25,7 @@ from harness.plugin.session import for_the_run, uses_harness
 from harness.session.forks import CheckedFile
 from harness.session.options import OPTIONS
 from harness.session.script import findings_of, stopping_at_launch
-from harness.standin.boundary import BadCall, BadTensor, telling
+from harness.standin.boundary import BadCall, BadTensor, on_findings
 
 Node = pytest.Item | pytest.Collector
 
@@ -65,7 +65,7 @@ class Compiling:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self) -> None:
         self.index = CodeIndex([*sys.path, str(self.config.rootpath)])
-        for_the_run(self.config, telling(self.calls.append, all_threads=True))
+        for_the_run(self.config, on_findings(self.calls.append, all_threads=True))
         for_the_run(self.config, stopping_at_launch(_stop_test))
 
     @pytest.hookimpl(tryfirst=True)

@@ -57,7 +57,7 @@ def _members(cls: type) -> dict[str, object]:
 
 
 def _has_test_methods(cls: type, collector: pytest.Module | pytest.Class) -> bool:
-    """Of its own, or in a test class that is nested in it."""
+    """Whether the class has a test method of its own, or a test class nested in it."""
     return any(
         collector.istestclass(value, name) if inspect.isclass(value) else collector.istestfunction(value, name)
         for name, value in _members(cls).items()

@@ -81,7 +81,7 @@ class Journalist:
             note(self.path, "costs_compared", costs.compared)
 
     def _plain(self, nodeid: str) -> str:
-        """Without the group that `--dist loadgroup` adds, which the serial run will not have."""
+        """The test's id without the group that `--dist loadgroup` adds, which the serial run will not have."""
         return re.sub(r"@[^\]:]*$", "", nodeid) if self.config.getoption("dist") == "loadgroup" else nodeid
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:

@@ -80,7 +80,7 @@ def _quote_sources(told: Record, folder: Path) -> None:
 
 
 class Concluder:
-    """In the process where reports arrive."""
+    """Merges what the observers took, and reports it. It runs in the process where reports arrive."""
 
     def __init__(self, config: pytest.Config) -> None:
         self.config, self.observers = config, config.stash[OBSERVERS]
@@ -122,7 +122,7 @@ def crashed(report: pytest.TestReport) -> bool:
 
 
 def is_skipped_subtest(report: pytest.TestReport) -> bool:
-    """Such a report says nothing about its test, which goes on."""
+    """Whether only a subtest was skipped. That report says nothing about its test, which goes on."""
     return report.skipped and isinstance(report, getattr(pytest, "SubtestReport", ()))
 
 

@@ -46,7 +46,7 @@ def set_option(config: pytest.Config, name: str, value: object) -> None:
 
 
 def turn_off(config: pytest.Config, names: Iterable[str]) -> None:
-    """As if these options had not been given, and with no annotations. Call it before any option is read."""
+    """Forget these options, and turn annotations off. Call it before any option is read."""
     vars(config.option).update(dict.fromkeys(map(_dest, names)), pto_no_annotations=True)
 
 

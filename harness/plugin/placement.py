@@ -71,7 +71,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def _markers(item: pytest.Item, name: str) -> list[pytest.Mark]:
-    """The closest first."""
+    """The test's markers of this name, the closest first."""
     if name in item.config.stash[_PROJECT_MARKERS] and not uses_harness(item):
         return []  # The project means something else by it.
     return [mark for node in reversed(item.listchain()) for mark in reversed(node.own_markers) if mark.name == name]
@@ -116,7 +116,7 @@ def matrix_platform(item: pytest.Item) -> str | None:
 
 
 def _required_platforms(item: pytest.Item) -> list[str]:
-    """Those that the item's parameters name. It runs only if they agree."""
+    """The platforms that the item's parameters name. It runs only if they agree."""
     given = _parameters(item)
     own = [given.get("platform"), getattr(given.get("_st_case"), "platform", None)]
     named = [matrix_platform(item), *(own if given and takes_our_fixture(item) else ())]

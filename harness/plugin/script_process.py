@@ -100,7 +100,7 @@ def _may_fail(finding: Finding, config: RunConfig) -> bool:
 
 
 def script_of(item: pytest.Item, arguments: Sequence[str], placed: RunConfig, device: int) -> Script:
-    """With the run's options, for this test's platform. The engine stays as asked for."""
+    """The item's script with the run's options, for this test's platform. The engine stays as asked for."""
     given, accepting = options(item.config), item.config.stash[OBSERVERS].find(AcceptedFindings)
     listing = given.shown(accepting.path) if accepting and accepting.path else None
     runtime = None if placed.runtime == DEFAULT_RUNTIME else placed.runtime

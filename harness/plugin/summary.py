@@ -41,7 +41,7 @@ class Summary:
         self.warnings: dict[Finding, list[str]] = {}
 
     def _header(self) -> list[str]:
-        """Once, as soon as we know that the run is ours."""
+        """The header's lines. They are given once, as soon as we know that the run is ours."""
         if self.announced or not self.settings.active or is_worker(self.config):
             return []
         self.announced = True

@@ -124,7 +124,7 @@ class Facts:
         return [f"{each['place']}: {each['source']}: {first_line(each['message'])}" for each in found]
 
     def properties(self) -> Iterator[tuple[str, str]]:
-        """For JUnit."""
+        """The test's facts as JUnit properties."""
         yield from self.labels()
         yield from ((name, value) for name in ("host", "seed") for value in self.values(name))
         if kind := self.kind():

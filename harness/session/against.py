@@ -24,7 +24,7 @@ from harness.language.source import ProgramSource, Source
 from harness.report.facts import Facts, first_line
 from harness.session.observer import Conclusion, Observer
 from harness.session.options import Options
-from harness.standin.boundary import telling
+from harness.standin.boundary import on_findings
 
 _SAME_BITS, _SAME_LOGIC = "the same values", "the same logic, rounded otherwise"
 DIFFERENT = "other values"
@@ -73,8 +73,8 @@ class Against(Observer):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        hearing = telling(lambda _: self._outcomes.append(_CALLED_DIRECTLY), all_threads=True)
-        with TemporaryDirectory(prefix="pto-against-") as self._folder, hearing:
+        noting_calls = on_findings(lambda _: self._outcomes.append(_CALLED_DIRECTLY), all_threads=True)
+        with TemporaryDirectory(prefix="pto-against-") as self._folder, noting_calls:
             yield
 
     @cached_property

@@ -16,7 +16,7 @@ from harness.core.finding import Finding, errors_first, printable
 from harness.report.facts import Accepted, Facts, Outcome, first_line
 from harness.session.observer import Conclusion, Observer
 from harness.session.options import Options
-from harness.standin.boundary import telling
+from harness.standin.boundary import on_findings
 
 FILE_VERSION = 1
 
@@ -51,7 +51,7 @@ class AcceptedFindings(Observer):
 
 
 def _describe(each: Acceptance, root: Path) -> str:
-    """Its file is named from `root`, so that workers on other hosts name it alike."""
+    """An acceptance in one line. Its file is named from `root`, so that workers on other hosts name it alike."""
     file = Path(each.file)
     place = str(file.relative_to(root.resolve()) if file.is_relative_to(root.resolve()) else file)
     if each.lines:
@@ -70,7 +70,7 @@ class FindingsObserver(Observer):
         self.found: list[tuple[str, Outcome, Finding]] = []  # With the id and the outcome of the test.
 
     def watching(self) -> AbstractContextManager[object]:
-        return telling(lambda findings: self._of_calls.update(dict.fromkeys(findings)), all_threads=True)
+        return on_findings(lambda findings: self._of_calls.update(dict.fromkeys(findings)), all_threads=True)
 
     def take(self, test: str) -> Any:
         taken, self._of_calls = self._of_calls, {}
@@ -105,7 +105,7 @@ class FindingsFile(FindingsObserver):
 
 
 def as_json(found: Sequence[tuple[str, Outcome, Finding]], indent: int | None = 1) -> str:
-    """In the order of the tests' ids, which does not depend on how workers shared them."""
+    """The findings' file. They are sorted by the tests' ids, and so do not depend on how workers shared them."""
     ordered = sorted(found, key=lambda each: each[0])
     findings = [{"test": test, "outcome": outcome, **finding.to_json()} for test, outcome, finding in ordered]
     # JSON has no NaN or infinity, which a mismatch may have among its values. They become strings.

@@ -77,7 +77,7 @@ class ScriptServer:
         return self._run(folder, script.options.folder, environment, limit, None)
 
     def run_pytest(self, arguments: Sequence[str], folder: Path, here: Path) -> ScriptRun:
-        """In place of a script, and with no journal."""
+        """Run pytest in a fork, in place of a script and with no journal."""
         return self._run(folder, here, os.environ, None, list(arguments))
 
     def _run(

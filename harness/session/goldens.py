@@ -44,7 +44,7 @@ class GoldenCache(Observer):
         self._fates, self.total = Counter[str](), Counter[str]()
 
     def reference(self, run: CaseRun, function: Callable[..., object], compute: Callable[[], Reference]) -> Reference:
-        """From the cache, or else by `compute`, which runs the golden `function`."""
+        """The golden's results from the cache, or else from `compute`, which runs the golden `function`."""
         try:
             path = self.folder / (self._key(run) + _SUFFIX)
         except Exception as error:  # Pickling a user's object can raise anything.
@@ -157,7 +157,7 @@ def _is_plain(value: object) -> bool:
 
 
 def _params_digest(params: Mapping[str, Any], names: Iterable[str] | None) -> str:
-    """Of those with plain values. The others, such as functions, are part of the entry's name."""
+    """A digest of the params with plain values. The others, such as functions, are part of the entry's name."""
     read = params if names is None else sorted(names)
     return digest(bool(params), [(name, name in params, _is_plain(params.get(name)) and params[name]) for name in read])
 

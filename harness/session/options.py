@@ -48,7 +48,7 @@ class Option:
         return "metavar" not in self.parsing
 
     def declaration(self) -> dict[str, Any]:
-        """For `add_argument`. An option that is not given parses as None, and `Options` supplies its default."""
+        """The keywords of `add_argument`. An absent option parses as None, and `Options` supplies its default."""
         shown = "" if self.is_flag or self.default is None else f" ({self.default})"
         return {**self.parsing, "default": None, "help": self.help + shown}
 
@@ -201,7 +201,7 @@ class Options:
 
     @classmethod
     def read(cls, parsed: Mapping[str, Any], ini: Mapping[str, str], folder: Path, root: Path) -> Options:
-        """From the command line, then the environment, then the ini file."""
+        """Take each option from the command line, else from the environment, else from the ini file."""
         given = {}
         for name, option in OPTIONS.items():
             text = (os.environ.get(option.env or "") or ini.get(option.ini or "") or "").strip()
@@ -220,7 +220,7 @@ class Options:
         return self.folder / self[name] if self[name] else None
 
     def changed(self, values: Mapping[str, Any]) -> Options:
-        """With these values in place of the given ones. None stands for an option that is not given."""
+        """A copy with these values in place of the given ones. None stands for an option that is not given."""
         merged = {**self.given, **values}
         return replace(self, given={name: value for name, value in merged.items() if value is not None})
 
@@ -239,7 +239,7 @@ class Options:
         return str(Path(path).relative_to(self.folder) if Path(path).is_relative_to(self.folder) else path)
 
     def platforms(self) -> tuple[str, ...]:
-        """As asked for. Raises ValueError."""
+        """The platforms that were asked for. Raises ValueError."""
         platforms = parse_platforms(self["platform"])
         return ("cpu",) if self["engine"] == "native" and platforms == (DEFAULT_PLATFORM,) else platforms
 

@@ -35,7 +35,7 @@ from harness.debug.postmortem import RECENT_CALLS, RecentCalls
 from harness.fingerprints import is_project_file
 from harness.session import Observed, Observers
 from harness.session.options import Options
-from harness.standin.boundary import AT_LAUNCH, counting_launches, telling
+from harness.standin.boundary import AT_LAUNCH, counting_launches, on_findings
 
 # What `import pypto` finds in a new interpreter that the script starts.
 _JOINER = "from harness.session.script import join\n\njoin(__file__)\n"
@@ -117,7 +117,7 @@ class ScriptProcess:
         with ExitStack() as stack:
             stack.enter_context(RECENT_CALLS.using(self.recent, all_threads=True))
             stack.enter_context(using_config(options.run_config(options["platform"]), all_threads=True))
-            stack.enter_context(telling(self._call_ended, all_threads=True))
+            stack.enter_context(on_findings(self._call_ended, all_threads=True))
             self._launches = stack.enter_context(counting_launches())
             if self.script.compile_only:
                 stack.enter_context(stopping_at_launch(self._stop))
@@ -137,7 +137,7 @@ class ScriptProcess:
         self.write(findings, observed=not self.is_main, has_compiled=True)
 
     def _stop(self) -> NoReturn:
-        """With its whole process group, so that no handler, thread or other process of the script goes on."""
+        """Kill the script's whole process group, so that no handler, thread or other process of it goes on."""
         self.write((), observed=False, has_compiled=True, was_stopped=True)
         os.killpg(0, signal.SIGKILL)
         os._exit(1)
@@ -251,7 +251,7 @@ def stopping_at_launch(stop: Callable[[], NoReturn]) -> Iterator[None]:
 
 
 def findings_of(error: BaseException, file: str) -> list[Finding]:
-    """For an exception that kept a test or a script from its first launch."""
+    """The findings for an exception that kept a test or a script from its first launch."""
     frames = list(traceback.walk_tb(error.__traceback__))
     # The real toolchain is usually a checkout, whose files look like the project's.
     outside = [each for each in frames if not each[0].f_globals.get("__name__", "").startswith("pypto.")]
@@ -286,7 +286,7 @@ def _finding_behind(error: BaseException | None) -> CaseError | None:
 
 
 def _show(error: BaseException) -> None:
-    """As Python would, without the frames that started the script or that raised a finding."""
+    """Print a traceback as Python would, without the frames that started the script or that raised a finding."""
     frames = error.__traceback__
     while frames and is_ours(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next

@@ -72,7 +72,7 @@ def read_result(folder: Path) -> dict[str, Any]:
 
 
 class _Variant:
-    """It is also a plugin of pytest."""
+    """Gives names their swept values, and notes which were used. It is also a plugin of pytest."""
 
     def __init__(self, settings: dict[str, str], result: Path) -> None:
         self.settings, self.result = settings, result

@@ -57,7 +57,7 @@ class _AfterRealImport:
 
 
 def simulate_beside_toolchain() -> None:
-    """For a process that keeps the real `pypto`: see `beside`. This does not import it, which takes seconds."""
+    """Have `beside` wrap the real `pypto` once it is imported. This does not import it, which takes seconds."""
     if "pypto" in sys.modules:
         from harness.standin.beside import wrap_entry_points
 

@@ -18,10 +18,10 @@ from harness.core.versions import version_of
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
-Hearer = Callable[[Sequence[Finding]], None]
+FindingsCallback = Callable[[Sequence[Finding]], None]
 
 _SHOWN: dict[Any, Any] = {}  # With it, Python shows the warning of a call in a loop once.
-_HEARERS = Ambient[tuple[Hearer, ...]](())
+_CALLBACKS = Ambient[tuple[FindingsCallback, ...]](())
 # It is called with the platform just before each direct call is launched, and may stop that by raising.
 AT_LAUNCH = Ambient[Callable[[str], None]](lambda platform: None)
 
@@ -38,14 +38,14 @@ class BadTensor(ValueError):
     """A tensor cannot be sent to a card, which upstream reports as a ValueError."""
 
 
-def telling(hear: Hearer, *, all_threads: bool = False) -> AbstractContextManager[None]:
-    """After each call, `hear` gets the findings that were raised or shown, even those that the caller catches."""
-    return _HEARERS.using((*_HEARERS.get(), hear), all_threads=all_threads)
+def on_findings(callback: FindingsCallback, *, all_threads: bool = False) -> AbstractContextManager[None]:
+    """After each call, `callback` gets the findings that were raised or shown, even those that the caller catches."""
+    return _CALLBACKS.using((*_CALLBACKS.get(), callback), all_threads=all_threads)
 
 
 def _record(findings: Sequence[Finding]) -> None:
-    for hear in _HEARERS.get():
-        hear(findings)
+    for callback in _CALLBACKS.get():
+        callback(findings)
 
 
 def entry_point(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:

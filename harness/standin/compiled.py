@@ -38,7 +38,7 @@ from harness.language.missing import Missing, lacking
 from harness.language.parameters import annotation_of
 from harness.language.source import ProgramSource, Source
 from harness.standin import build_folder
-from harness.standin.boundary import BadCall, BadTensor, deliver, entry_point, refusal, telling, warn_of_files
+from harness.standin.boundary import BadCall, BadTensor, deliver, entry_point, on_findings, refusal, warn_of_files
 from harness.standin.build_folder import Build, host_shape
 from harness.standin.device_tensor import worker_for
 
@@ -53,7 +53,7 @@ _LIVE: WeakValueDictionary[str, CompiledProgram] = WeakValueDictionary()
 
 
 def settings(*configs: RunConfig | None) -> RunConfig:
-    """Those of the present test or script, overlaid with `configs`. A card is simulated only on request."""
+    """The present test's or script's settings, overlaid with `configs`. A card is simulated only on request."""
     for given in configs:
         if not isinstance(given, RunConfig | None):
             raise BadCall(f"`config` must be a RunConfig, not a {type(given).__name__}")
@@ -292,7 +292,7 @@ class CompiledProgram:
         if worker := worker_for(resolved):
             worker._load(self)
         found: dict[Finding, None] = {}  # Once each, in order.
-        with telling(lambda findings: found.update(dict.fromkeys(findings))):
+        with on_findings(lambda findings: found.update(dict.fromkeys(findings))):
             try:
                 self._launch(values, resolved, self.output_indices if returns else [], session)
                 deliver((each for each in self._saved.findings if each.code == PYTHON_STATEMENT), resolved)
@@ -321,7 +321,7 @@ def _before_the_run(findings: Iterable[Finding]) -> list[Finding]:
 
 @lru_cache(maxsize=8)
 def _read_once(folder: Path, build_id: str) -> CompiledProgram:
-    """So that a folder which is launched in a loop is not read and lowered each time."""
+    """The folder's program, kept so that a folder which is launched in a loop is not read and lowered each time."""
     return CompiledProgram.from_dir(folder)
 
 

@@ -43,7 +43,7 @@ class Allocation:
             self.undefined = None
 
     def unwritten(self, nbytes: int) -> Finding | None:
-        """For a download of the first `nbytes`. Only a warning, as the caller may never look at those bytes."""
+        """A warning if some of the first `nbytes` are undefined. It is no error, as the caller may not look at them."""
         if self.undefined is None or not (count := int(self.undefined[:nbytes].sum())):
             return None
         message = (

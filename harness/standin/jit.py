@@ -47,7 +47,7 @@ class JITFunction(Source):
 
     @entry_point
     def compile(self, /, *args: Any, config: RunConfig | None = None, **kwargs: Any) -> CompiledProgram:
-        """For sample arguments; or, given no tensors, for the annotations and the scalars that are named."""
+        """Compile for sample arguments; or, given no tensors, for the annotations and the scalars that are named."""
         from harness.standin import specialise
 
         return specialise.compiled(*specialise.from_samples(self, args, kwargs, config), config, self._cache)

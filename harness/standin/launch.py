@@ -153,7 +153,7 @@ def _same_scalar(compiled_in: float, given: float, dtype: DataType) -> bool:
 
 
 def _why_undefined(execution: Execution, on_card: Mapping[str, DeviceTensor]) -> Iterator[Finding]:
-    """Only warnings, as the caller may never look at those elements. A later launch may fill a tensor on the card."""
+    """Warnings of undefined elements, which the caller may never look at. A later launch may fill a card's tensor."""
     for name, undefined in execution.undefined.items():
         poison = "NaN" if execution.outputs[name].is_floating_point() else f"bytes of {_POISON:#x}"
         for finding in undefined.explain(undefined.mask):

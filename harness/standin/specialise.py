@@ -33,7 +33,7 @@ Given = dict[str, Expr[Any]]
 
 @lru_cache(maxsize=256)
 def _dynamic_axes(source: Source, callers: tuple[Source, ...] = ()) -> frozenset[tuple[str, int]]:
-    """Those that the function declares, and those that a callee declares for a parameter that is passed on."""
+    """The dynamic axes that the function declares, or that a callee declares for a parameter which is passed on."""
     found = set()
     for name in source.signature.parameters:
         shape = getattr(declared_as(source, name), "shape", None)

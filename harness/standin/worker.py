@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Worker(ABC):
-    """It owns memory on its cards, which `worker_id` counts from 0, and runs programs there."""
+    """A worker owns memory on its cards, which `worker_id` counts from 0, and runs programs there."""
 
     def __init__(self) -> None:
         # Both by worker id and address. The second has upstream's name, which tests count.
@@ -81,7 +81,7 @@ class Worker(ABC):
     def alloc_tensor(
         self, shape: Sequence[int], dtype: torch.dtype, *, init: torch.Tensor | None = None, worker_id: int = 0
     ) -> DeviceTensor:
-        """Without `init` its contents are undefined. Closing the worker frees it."""
+        """A tensor on the card, whose contents are undefined without `init`. Closing the worker frees it."""
         import torch
 
         extents = checked_shape(shape)
@@ -130,7 +130,7 @@ class Worker(ABC):
         return self._handles[-1]
 
     def _release_all(self) -> None:
-        """For `close`."""
+        """Free every allocation and end every handle, for `close`."""
         for allocation in self._allocations.values():
             allocation.release()
         for handle in self._handles:

@@ -72,7 +72,7 @@ class Coverage:
         yield "kernel branches: {} of {} taken".format(*shares["branches"])
 
     def lcov(self, show: Rename) -> str:
-        """Without the sources of `pl.parse`, which no tool could open."""
+        """The coverage as an LCOV file, without the sources of `pl.parse`, which no tool could open."""
         records = []
         for file, points in groupby(sorted(self.lines), lambda point: point.file):
             if Path(file).name.startswith("<"):

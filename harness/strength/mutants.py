@@ -45,7 +45,7 @@ class Mutant(NamedTuple):
 
 
 class Fate(IntEnum):
-    """Of several trials the highest counts, so the order of cases and their split among workers do not matter."""
+    """What became of a mutant. The highest of its trials counts, so the order of cases and workers does not matter."""
 
     UNTRIED = 0
     INVALID = 1

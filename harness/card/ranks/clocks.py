@@ -193,7 +193,7 @@ class Clocks:
         return 0 if base.step is None else bisect_right(sender.places, self._clocks[base.step][sender.chain])
 
     def _last_sets(self, cell: Cell, spans: list[_Visible]) -> list[_Base]:
-        """Of the sets that have surely come, those that may have come last."""
+        """The values that the adds may start from: each set that has surely come, and that may have come last."""
         latest = [
             _set_at(sender, sender.sets[count - 1])
             for sender, sure, _ in spans

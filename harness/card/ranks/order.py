@@ -197,7 +197,7 @@ class _Waiters:
         return blocks
 
     def may_starve(self, senders: Senders) -> Senders:
-        """Those of all the tasks that signal which could find no core, if all the others of them were late too."""
+        """The signalling tasks that could find no free core if all the other signalling tasks were late too."""
         waiting = {task: self._following(self._ends_after, changes) for task, changes in senders.items()}
         rivals = {
             task: self._may_overtake(task) & ~self._following(self._starts_after, senders[task]) for task in senders

@@ -104,7 +104,7 @@ class Signals:
         return self._await(site, self._word(view, at), _wrapped(wanted), exact, use)
 
     def deferred_wait(self, site: Where, view: View, at: Extents, wanted: int) -> Steps:
-        """Its steps are taken when the task's kernel has ended."""
+        """A wait whose steps are taken when the task's kernel has ended."""
         word, agent = self._word(view, at), self._machine.agent
         word.deferred_at = site.loc
         pending = sum(each.by.deferred and each.by.agent.task.rank == agent.task.rank for each in self.unanswered)

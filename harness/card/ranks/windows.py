@@ -53,7 +53,7 @@ class WindowMemory:
         return View(WindowBuffer(self, None, data), data, start)
 
     def make_copies(self, kept: Sequence[Data] | None) -> None:
-        """They start as zeros, unless an earlier run has `kept` them."""
+        """Give each rank its copy, which starts as zeros unless an earlier run has `kept` its contents."""
         assert self._largest is not None
         for member, rank in enumerate(sorted(self.ranks)):
             data = np.zeros_like(self._largest)
