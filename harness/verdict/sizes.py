@@ -7,8 +7,11 @@ ULP. Its error is measured against its *scale*: the typical size of its row, or 
 from __future__ import annotations
 
 import math
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 FP32_WORK = 2.0**-17  # The unit that counts for FP32: a long sum in any order stays within it.
@@ -47,24 +50,38 @@ def scale_of(values: Tensor, counted: Tensor) -> Tensor:
 
     Masks, massive channels and the few largest values of a row do not count as typical.
     """
-    sizes = as_rows(values.abs())
-    squares = sizes.square().clamp_(max=1e300)
-    if sizes.max() >= _LEAST_MASK:
-        squares.masked_fill_(sizes >= least_mask(sizes), 0)
-    floor = _mean_of_nonzero(squares, 1).mul_(_NOISE**2)
-    if len(squares) >= _FEWEST_ROWS and (columns := _mean_of_nonzero(squares, 0)).any():
-        squares *= columns <= _MASSIVE**2 * columns[columns > 0].median()
-    level = _mean_of_nonzero(squares, 1)
-    for _ in range(_CLIPPINGS):
-        level = _mean_of_nonzero(squares.masked_fill_(squares > _CLIP**2 * level, 0), 1)
-    typical = torch.maximum(level, floor).sqrt_()
-    usual = float(typical[typical > 0].median()) if typical.any() else float(sizes.max().clamp(max=1))
-    typical.masked_fill_(typical <= _ZERO_ROW * usual, usual)
-    return torch.maximum(sizes, typical.clamp_(min=_LEAST)).reshape(values.shape)
+    sizes = as_rows(values.abs()).numpy(force=True)  # Every case comes here, and NumPy's calls cost less than torch's.
+    largest, squares = sizes.max(), np.minimum(sizes, 1e150)
+    with np.errstate(all="ignore"):
+        squares *= squares
+        if largest >= _LEAST_MASK:
+            squares *= sizes < least_mask(torch.from_numpy(sizes))
+        level = _mean_of_nonzero(squares, 1)
+        floor = level * _NOISE**2
+        if len(squares) >= _FEWEST_ROWS and (columns := _mean_of_nonzero(squares, 0)).any():
+            is_ordinary = columns <= _MASSIVE**2 * _median_of_nonzero(columns)
+            if not is_ordinary.all():
+                squares *= is_ordinary
+                level = _mean_of_nonzero(squares, 1)
+        for _ in range(_CLIPPINGS):
+            squares *= squares <= _CLIP**2 * level
+            level = _mean_of_nonzero(squares, 1)
+        typical = np.sqrt(np.maximum(level, floor))
+        usual = _median_of_nonzero(typical) if typical.any() else min(largest, 1)
+        typical[typical <= _ZERO_ROW * usual] = usual
+    scale = np.maximum(sizes, np.maximum(typical, _LEAST), out=squares)
+    return torch.from_numpy(scale.reshape(values.shape)).to(values.device)
 
 
-def _mean_of_nonzero(x: Tensor, axis: int) -> Tensor:
-    return x.sum(axis, keepdim=True) / x.sign().sum(axis, keepdim=True).clamp_(min=1)
+def _mean_of_nonzero(x: NDArray[Any], axis: int) -> NDArray[Any]:
+    mean: NDArray[Any] = x.sum(axis, keepdims=True) / np.maximum((x > 0).sum(axis, keepdims=True), 1)
+    return mean
+
+
+def _median_of_nonzero(x: NDArray[Any]) -> float:
+    """The lower of two middle values."""
+    some = np.sort(x[x > 0])
+    return float(some[(len(some) - 1) // 2])
 
 
 def least_mask(sizes: Tensor) -> float:
