@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -47,7 +47,7 @@ class WideKernel(Protocol):
 
     @property
     def constants(self) -> Collection[float]:
-        """The floats that are written in the program, and its scalar arguments."""
+        """The floats that are written in the program, in its order, and its scalar arguments."""
 
     @property
     def has_decisions(self) -> bool: ...
@@ -84,6 +84,9 @@ class WideKernel(Protocol):
 
     def run_with_real_constants(self) -> WideRun:
         """With no rounding but that of each constant to the dtype of its op."""
+
+    def with_gains(self, gains: Mapping[float, float]) -> WideKernel:
+        """One whose wide runs have a gain on some of the `constants`, which are named by their absolute values."""
 
     def narrow_ops(self, line: Line) -> Sequence[DataType]:
         """For each op of the line that rounds to a type below FP32, that type."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -58,6 +58,7 @@ class WideLaunch:
     seconds: float  # That the real run took.
     outputs: Callable[[Finished], list[tuple[TensorSpec, View]]]
     started: Callable[[], tuple[Widening, WideRun]] | None = None  # Waits for a `plain_run` in another thread.
+    gains: Mapping[float, float] = field(default_factory=dict)
 
     @cached_property
     def _statements(self) -> list[Apply]:
@@ -71,7 +72,7 @@ class WideLaunch:
     @property
     def constants(self) -> Collection[float]:
         written = (x.exact for stmt in self._statements for x in stmt.inputs if isinstance(x, Const) and float_type(x))
-        return {*map(float, written), *self.scalars.values()}
+        return dict.fromkeys([*map(float, written), *self.scalars.values()])
 
     @cached_property
     def has_decisions(self) -> bool:
@@ -146,6 +147,9 @@ class WideLaunch:
     def run_with_real_constants(self) -> WideRun:
         return self._run(Widening(real_constants=True))
 
+    def with_gains(self, gains: Mapping[float, float]) -> WideLaunch:
+        return replace(self, gains=gains, started=None)
+
     def narrow_ops(self, line: Line) -> Sequence[DataType]:
         here = (stmt for stmt in self._statements if stmt.loc == line)
         # By their place in the source: an unrolled loop repeats them.
@@ -160,7 +164,7 @@ class WideLaunch:
         return symptoms.words()
 
     def _run(self, widening: Widening, listeners: tuple[Listener, ...] = (), control: Control | None = None) -> WideRun:
-        program = self.executable.program
+        program, widening.gains = self.executable.program, self.gains
         arguments = [self._argument(index, param, widening) for index, param in enumerate(program.entry.params)]
         options = self.options.for_rerun(
             min(self.options.config.case_timeout, _TIME_FACTOR * self.seconds + _EXTRA_SECONDS),
@@ -189,7 +193,7 @@ class WideLaunch:
         if not param.var.type.dtype.is_float():
             return given
         if index in self.scalars:
-            return np.float64(self.scalars[index])
+            return widening.number(self.scalars[index])
         if not widening.load or param.var not in self.executable.program.written:
             return given
         with np.errstate(invalid="ignore"):  # An output from `torch.empty` may hold signalling NaNs.

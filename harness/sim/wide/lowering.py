@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -93,12 +93,16 @@ class Widening:
 
     rounding_at: Collection[tuple[str, int]] = ()
     real_constants: bool = False  # As their dtypes hold them, and not as they were written.
+    gains: Mapping[float, float] = field(default_factory=dict)  # On constants, by their absolute values.
     wrap: Wrap | None = None
     load: Callable[[Data], Data] | None = None  # Widens what is loaded from a narrow input, if not just by a cast.
     on_bits: set[Loc] = field(default_factory=set)  # Where a value had to be narrowed after all.
     kept_casts: dict[Loc, str] = field(default_factory=dict)
     chained: bool = False
     added_in: dict[Loc, DataType] = field(default_factory=dict)  # The atomic adds that are to round.
+
+    def number(self, value: float) -> np.float64:
+        return np.float64(value * self.gains.get(abs(value), 1))
 
 
 class WrappedLowered(Lowered):
@@ -130,7 +134,7 @@ class WideLowered(WrappedLowered):
         dtype = constant.type.dtype
         if not dtype.is_float():
             return constant.value
-        return rounded(np.float64(constant.exact), dtype if self.widening.real_constants else None)
+        return rounded(self.widening.number(constant.exact), dtype if self.widening.real_constants else None)
 
     def element(self, dtype: DataType) -> np.dtype[Any]:
         return FP64 if dtype.is_float() else NUMPY[dtype]

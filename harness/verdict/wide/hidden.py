@@ -5,7 +5,7 @@ then the golden's rounding, plus any fault. Rounding is noise: it has a size tha
 single elements are held to a few times that size, and many together to a gain or an offset far below one rounding.
 
 How finely the golden computed is read from the gap itself. If most elements agree to FP32, or to the one rounding in
-which the result is stored, then it computed in FP32.
+which the result is stored, then it computed in FP32. `systematic` looks for what is too small for these limits.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from harness.verdict.formats import spacing, unit
 from harness.verdict.reference import Output
 from harness.verdict.sizes import FP32_WORK, ONE_ROUNDING, PEAK, as_rows, nearer, rms, row_rms, shared_gain, shrunk
 from harness.verdict.wide.results import Results, probe, visible_unit
+from harness.verdict.wide.systematic import Systematic, find_systematic, with_goldens_constants
 
 FP32_TIE = 2.0**-19  # Of the scale: how far from a tie FP32 arithmetic may move the operand of a decision.
 _SMALLEST_TREND = 2.0**-20  # A few constants of FP32 precision can make a smaller one.
@@ -49,6 +50,7 @@ class Seen:
     trend: Trend | None
     least_gain: float  # That is an error.
     is_blurred: bool  # The golden seems to round to a narrow type on the way.
+    is_clean: bool = False  # Nothing is left but FP32 arithmetic and the golden's last rounding.
 
 
 def amount(share: float) -> str:
@@ -68,7 +70,7 @@ def compare(results: Results, *, may_be_fine: bool) -> Seen:
     noise = torch.hypot(stored / 3**0.5, ONE_ROUNDING * FP32_WORK * scale)
     least_gain = _least_gain(results)
     if is_clean.all():
-        return Seen(gap, PEAK * noise, _trend(results, gap, is_clean, least_gain), least_gain, False)
+        return Seen(gap, PEAK * noise, _trend(results, gap, is_clean, least_gain), least_gain, False, True)
     # The golden may round and decide just as the kernel does. Then the real results agree.
     unrounded = nearer(gap, results.beyond_users(results.wide_on_same_decisions - results.true))
     gap = nearer(unrounded, results.beyond_users(results.real - results.expected))
@@ -98,6 +100,22 @@ def compare(results: Results, *, may_be_fine: bool) -> Seen:
         least_gain = max(least_gain, min(rms(noise / scale, counted) / 2.5, most / 4))
     least_gain += results.output.lineage.shared_error
     return Seen(gap, allowed, _trend(results, unrounded, is_clean, least_gain), least_gain, not is_fine)
+
+
+def systematic(results: Results) -> Systematic | None:
+    """Not where the golden is seen to use a rounded number."""
+    lineage = results.output.lineage
+    if not lineage.hidden or lineage.shared_error:
+        return None
+    return find_systematic(results, _stored_error(results))
+
+
+def with_rounded_constants(results: Results) -> tuple[Results, list[float]] | None:
+    """If the hidden work seems to hold some of the kernel's constants in a narrow dtype: results that do so too."""
+    output = results.output
+    if not output.lineage.hidden or output.coarsest.itemsize > 2 or hidden_unit(output) < unit(output.coarsest):
+        return None
+    return with_goldens_constants(results, _stored_error(results))
 
 
 def agrees(results: Results) -> bool:

@@ -57,6 +57,16 @@ def judge_logic(results: Results, run: WideRun) -> Assessment:
 
 
 def _through_rounding(results: Results, why: str) -> Assessment:
+    found = _beyond_noise(results, why)
+    if found.faults and (rounded := hidden.with_rounded_constants(results)):
+        again, constants = _beyond_noise(rounded[0], why), ", ".join(f"{x:.6g}" for x in rounded[1])
+        if not again.faults:
+            dtype = name_of(results.output.coarsest)
+            return replace(again, blurred_by=f"{why}, and seems to round {constants} to {dtype}")
+    return found
+
+
+def _beyond_noise(results: Results, why: str) -> Assessment:
     seen, how = (
         hidden.compare(results, may_be_fine=bool(results.output.lineage.hidden)),
         "with no rounding in the kernel",
@@ -66,9 +76,22 @@ def _through_rounding(results: Results, why: str) -> Assessment:
         code, severity = _named(abs(trend.amount) / trend.limit)
         fault = Difference(code, severity, f"{_opening(severity)}: {how}, {trend.words}", size=trend.size)
         found = Assessment(abs(trend.amount) / trend.limit, [fault])
+    if found.used <= 1 and not seen.is_clean and (smooth := _systematic(results, how)).used > found.used:
+        return replace(smooth, sharpness=seen.least_gain)
     for fault in found.faults:
         fault.details.append(f"{why}, so as much as rounding explains was allowed for")
     return replace(found, sharpness=seen.least_gain, blurred_by=why if seen.is_blurred else "")
+
+
+def _systematic(results: Results, how: str) -> Assessment:
+    if not (found := hidden.systematic(results)):
+        return Assessment(0.0)
+    relative = (results.beyond_users(found.gap) / results.scale).abs_()
+    if not (used := _visibility(results, relative, found.sampled)):
+        return Assessment(0.0)
+    code, severity = _named(used)
+    headline = f"{_opening(severity)}: {how}, it is off by up to {hidden.amount(float(relative.max()))}, {found.words}"
+    return Assessment(used, [Difference(code, severity, headline, size=relative)])
 
 
 def _allowed(results: Results, gap: Tensor) -> Tensor:
@@ -101,13 +124,17 @@ def _hints(results: Results) -> list[str]:
     return [f"the cast at {show(line)} {words}, which is logic" for line, words in results.kernel.kept_casts[:3]]
 
 
+def _visibility(results: Results, relative: Tensor, counted: Tensor) -> float:
+    """Above 1, a difference would show in the output's dtype: in one element, or throughout a row. That is an error."""
+    largest = max(float(relative.max()), float(row_rms(relative, counted).max()) / _ROW_SHARE)
+    return largest / visible_unit(results.got.dtype)
+
+
 def _graded(results: Results, gap: Tensor, differs: Tensor, allowed: Tensor, how: str) -> Assessment:
-    """A difference is an error if it would show in the output's dtype: in one element, or throughout a row."""
     if not differs.any():
         return Assessment(0.0)
     dtype, relative = results.got.dtype, (gap * differs / results.scale).abs_()
-    size, visible = float(relative.max()), visible_unit(dtype)
-    used = max(size / visible, float(row_rms(relative, results.counted).max()) / (visible * _ROW_SHARE))
+    size, used = float(relative.max()), _visibility(results, relative, results.counted)
     count = f"{int(differs.sum())} of {int(results.counted.sum())} elements"
     fault = Difference(*_named(used), "", _hints(results), size=relative)
     if used <= 1:
