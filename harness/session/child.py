@@ -1,4 +1,4 @@
-"""The one way to run a child process: in a process group of its own, which never outlives this process."""
+"""Runs a script, pytest or Allure as a child: in a process group of its own, which never outlives this process."""
 
 from __future__ import annotations
 
