@@ -1,8 +1,9 @@
-"""The cores and the memory that this process may use."""
+"""What this process asks of its host: the cores and the memory that it may use, and git."""
 
 import os
+import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,3 +30,15 @@ def _group_limits() -> Iterator[int]:
         for folder in (relative, *relative.parents):
             with suppress(OSError, ValueError):  # The group is out of sight, or its limit is "max".
                 yield int((root / folder / name).read_text())
+
+
+def git(folder: Path, *words: str, given: bytes = b"", variables: Mapping[str, str] | None = None) -> bytes:
+    """What git prints. It leaves the index as it is. Raises ValueError with what git said."""
+    environment = {**os.environ, "GIT_OPTIONAL_LOCKS": "0", **(variables or {})}
+    try:
+        done = subprocess.run(["git", *words], cwd=folder, input=given, capture_output=True, env=environment)
+    except OSError as error:
+        raise ValueError(f"git cannot be run: {error.strerror}") from None
+    if done.returncode:
+        raise ValueError(done.stderr.decode(errors="replace").strip())
+    return done.stdout

@@ -5,15 +5,15 @@ from __future__ import annotations
 import ast
 import importlib.util
 import os
-import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from harness.core.host import git
 from harness.core.source import is_users
 from harness.language.source import ProgramSource, Source
 
@@ -22,18 +22,6 @@ _MAX_DATA_BYTES = 1 << 20  # A larger file that is not Python is not checked out
 
 class NoKernel(Exception):
     """A revision does not have the kernel. The text says why."""
-
-
-def git(folder: Path, *words: str, given: bytes = b"", variables: Mapping[str, str] | None = None) -> bytes:
-    """Raises ValueError with what git said."""
-    environment = {**os.environ, **(variables or {})}
-    try:
-        done = subprocess.run(["git", *words], cwd=folder, input=given, capture_output=True, env=environment)
-    except OSError as error:
-        raise ValueError(f"git cannot be run: {error.strerror}") from None
-    if done.returncode:
-        raise ValueError(done.stderr.decode(errors="replace").strip())
-    return done.stdout
 
 
 def find_commit(folder: Path, revision: str) -> tuple[Path, str]:

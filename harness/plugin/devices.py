@@ -20,6 +20,7 @@ from harness.core.host import usable_cores, usable_memory
 from harness.core.platforms import SIM_PLATFORM_IDS, parse_platforms
 from harness.core.specs import TensorSpec
 from harness.plugin.options import option
+from harness.plugin.placement import closest
 from harness.plugin.private import allow_one_more_restart, channel_to_controller
 from harness.plugin.session import settings, uses_harness
 from harness.session import pool_in_use
@@ -63,11 +64,6 @@ def memory_turn(config: pytest.Config, tensors: Sequence[TensorSpec]) -> Abstrac
     return locked(Path(tempfile.gettempdir(), f"pto-harness-memory-{worker['testrunuid']}.lock"))
 
 
-def _names(item: pytest.Item, marker: str) -> tuple[str, ...]:
-    given = getattr(item.get_closest_marker(marker), "args", ())
-    return tuple(name for each in given for name in ([each] if isinstance(each, str) else each))
-
-
 def _stop_if_controller_is_gone(config: pytest.Config) -> None:
     """Left to itself, an xdist worker holds on to its device for several seconds after its controller has died."""
     if (channel := channel_to_controller(config)) is None:
@@ -85,10 +81,10 @@ def _stop_if_controller_is_gone(config: pytest.Config) -> None:
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
     if not (settings(item.config).active and uses_harness(item)):
         return (yield)
-    ops, archs = _names(item, "requires_op"), _names(item, "arch")
+    ops, archs = closest(item, "requires_op"), tuple(closest(item, "arch") or ())
 
     def skip(reason: str) -> None:
-        pytest.skip(f"op {', '.join(ops)}: {reason}")
+        pytest.skip(f"op {', '.join(ops or ())}: {reason}")
 
     module = item.getparent(pytest.Module)
     watch = partial(_stop_if_controller_is_gone, item.config)

@@ -102,7 +102,7 @@ def _cards_needed(item: pytest.Item) -> int:
     return 1
 
 
-def _closest(item: pytest.Item, name: str) -> list[str] | None:
+def closest(item: pytest.Item, name: str) -> list[str] | None:
     return next(iter(_marks(item, name)), None)
 
 
@@ -150,7 +150,7 @@ def _check_names(item: pytest.Item) -> None:
 def _selected_platforms(item: pytest.Item) -> list[str]:
     """The offered platforms on which `platforms`, a `platform` parameter and `manual` let the test run."""
     chosen = settings(item.config)
-    allowed, required, manual = _closest(item, "platforms"), set(_required_platforms(item)), _marks(item, "manual")
+    allowed, required, manual = closest(item, "platforms"), set(_required_platforms(item)), _marks(item, "manual")
     listed = [p for p in chosen.engines if (allowed is None or p in allowed) and required <= {p}]
 
     def wanted(platform: str) -> bool:
@@ -194,17 +194,17 @@ def placement(item: pytest.Item) -> Assignment:
 
 def _place(item: pytest.Item) -> Assignment:
     config, platforms = settings(item.config).config, item.stash.get(_SELECTED, [])
-    if versions := _closest(item, "pypto_version"):
+    if versions := closest(item, "pypto_version"):
         config = replace(config, pypto_version=versions[0])
     if not platforms:
         return Assignment(config, tuple(settings(item.config).engines), None)
     reason, runtime = None, config.runtime
-    if runtimes := _closest(item, "runtime"):
+    if runtimes := closest(item, "runtime"):
         if runtime is None:
             runtime = runtimes[0]
         elif runtime not in runtimes:
             reason = f"needs the runtime {' or '.join(runtimes)}, and --runtime is {runtime}"
-    if archs := _closest(item, "arch"):
+    if archs := closest(item, "arch"):
         from harness.devices.requirements import arch_skip_reason
 
         reasons = {platform: arch_skip_reason(archs, platform, config.device_ids) for platform in platforms}

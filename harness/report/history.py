@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import json
 import secrets
-import subprocess
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timezone
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from harness.core.host import git
 from harness.report import store
 from harness.report.facts import Outcome
 
@@ -111,17 +112,13 @@ class RunInfo:
 
 def present_commit() -> str:
     """The commit of the working directory. It is dirty if a tracked file differs or a Python file is untracked."""
+    ask = partial(git, Path())
     try:
-        commit = _git("rev-parse", "HEAD")
-        changes = _git("status", "--porcelain", "-uno") or _git("ls-files", "--others", "--exclude-standard", ":/*.py")
-    except (OSError, subprocess.CalledProcessError):
+        commit = ask("rev-parse", "HEAD").decode().strip()
+        changes = ask("status", "--porcelain", "-uno") or ask("ls-files", "--others", "--exclude-standard", ":/*.py")
+    except ValueError:
         return NO_COMMIT
     return commit + DIRTY if changes else commit
-
-
-def _git(*args: str) -> str:
-    command = ["git", "--no-optional-locks", *args]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
 
 
 NIGHTS_KEPT = 30

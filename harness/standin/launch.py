@@ -14,7 +14,7 @@ from harness.card.host import Resident, to_array
 from harness.card.ranks.host import Session
 from harness.card.undefined import UndefinedSource
 from harness.core.config import RunConfig, session_config
-from harness.core.dtypes import DataType
+from harness.core.dtypes import DataType, raw_bytes
 from harness.core.engine import Execution
 from harness.core.finding import Finding
 from harness.core.source import caller_place
@@ -164,9 +164,7 @@ def _why_undefined(execution: Execution, on_card: Mapping[str, DeviceTensor]) ->
 
 
 def _copy_back(tensor: torch.Tensor, output: torch.Tensor, undefined: torch.Tensor | None) -> None:
-    def as_bytes(each: torch.Tensor) -> torch.Tensor:
-        return each.detach().as_strided([each.numel()], [1]).view(torch.uint8).view(-1, each.itemsize)
-
-    as_bytes(tensor).copy_(as_bytes(output))
+    elements = raw_bytes(tensor).view(-1, tensor.itemsize)  # A view, as the tensor is contiguous.
+    elements.copy_(raw_bytes(output).view_as(elements))
     if undefined is not None:
-        as_bytes(tensor).masked_fill_(undefined.reshape(-1, 1), 0xFF if tensor.is_floating_point() else _POISON)
+        elements.masked_fill_(undefined.reshape(-1, 1), 0xFF if tensor.is_floating_point() else _POISON)
