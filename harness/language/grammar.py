@@ -22,6 +22,7 @@ from harness.language.parameters import constexpr_names
 from harness.language.parser_types import is_pasted
 from harness.language.source import Source
 from harness.language.syntax import called, is_shape, nodes_in, root_name, stores
+from harness.language.variables import chosen_arm
 
 _OPERATORS = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.LShift, ast.RShift)
 _COMPARISONS = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE)
@@ -190,6 +191,11 @@ class Grammar:
                 pass  # The front end says what it thinks of those two calls.
             case ast.Assign(value=value) | ast.AnnAssign(value=value) | ast.Expr(value=value) | ast.Return(value=value):
                 self._expression(value)
+            case ast.If() if (arm := chosen_arm(self._source, stmt, self._version)) is not None:
+                has_string = any(isinstance(getattr(node, "value", None), str) for node in nodes_in(stmt.test))
+                if has_string and (doubt := self._version.doubt("compared strings")):
+                    self.findings.append(doubt.at(self._source.file, stmt.lineno, "warning"))
+                self._block(arm)
             case ast.If() | ast.While():
                 self._expression(stmt.test)
                 self._branches(stmt)

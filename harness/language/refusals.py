@@ -51,7 +51,7 @@ class TextChecks(NamedTuple):
 
 def _form(unit: CompileUnit, source: Source) -> TextChecks:
     if source not in unit.forms:
-        unit.forms[source] = TextChecks(Grammar(source, unit.version), Variables(source))
+        unit.forms[source] = TextChecks(Grammar(source, unit.version), Variables(source, unit.version))
     form: TextChecks = unit.forms[source]
     return form
 

@@ -13,11 +13,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from harness.core.finding import Finding
+from harness.core.versions import Version
 from harness.ir.enums import FunctionType, Level, ParamDirection
 from harness.ir.nodes import Span
+from harness.language.annotations import is_constant
 from harness.language.parameters import declared_as
 from harness.language.source import Source
-from harness.language.syntax import called, is_shape, name_of, nodes_in, stores
+from harness.language.syntax import called, is_shape, name_of, nodes_in, own_names, stores
 
 _ONE_PASS = ("unroll", "spmd", "split_aiv")  # What follows these loops may use what their bodies assign.
 _GIVE_WHAT_EXISTS = ("store", "write", "mscatter", "dim")  # These give their target, or a dynamic extent's symbol.
@@ -48,8 +50,24 @@ def _is_read_first(name: str, body: list[ast.stmt]) -> bool:
     return any(isinstance(node.ctx, ast.Load) and node.lineno <= assigned_by for node in mentions)
 
 
+def chosen_arm(source: Source, stmt: ast.If, version: Version) -> list[ast.stmt] | None:
+    """The only arm that the parser sees, where a jit function tests nothing but constants from outside it."""
+    if not (source.jit and version.does("folded branches")):
+        return None
+    nodes, outer = nodes_in(stmt.test), source.outer_names()
+    names = {node.id for node in nodes if isinstance(node, ast.Name)}
+    if names & own_names(source.node) - source.constants.keys() or any(isinstance(node, ast.Call) for node in nodes):
+        return None
+    try:
+        test = eval(compile(ast.Expression(stmt.test), source.file, "eval"), {name: outer[name] for name in names})
+    except Exception:  # The front end reports it, at its place.
+        return None
+    return (stmt.body if test else stmt.orelse) if is_constant(test) else None
+
+
 class Variables:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, version: Version) -> None:
+        self._version = version
         self.assigned_by: dict[ast.Name, Variable] = {}
         self.values: dict[ast.expr, ast.expr | None] = {}  # What each target is assigned.
         self.findings: list[Finding] = []
@@ -180,6 +198,8 @@ class Variables:
             match stmt:
                 case ast.Assign() | ast.AnnAssign():
                     self._assignment(stmt)
+                case ast.If() if (arm := chosen_arm(self._source, stmt, self._version)) is not None:
+                    self._block(arm)
                 case ast.If():
                     self._branch(stmt)
                 case ast.For() | ast.While():

@@ -38,7 +38,6 @@ from harness.ops.written import Number, WrittenCall
 op = Family("Products")
 
 CUBE = dtypes("FP16 BF16 FP32 INT8", a5="FP8E4M3FN FP8E5M2")
-_GEMV_DTYPES = dtypes("FP16 BF16 FP32 INT8")
 _GEMV_ROWS = 16
 
 _DEFINED = np.zeros((1, 1), np.int32)
@@ -332,13 +331,18 @@ def row_product(
     return replace(plan, run=run, inputs=[lhs, *plan.inputs[1:]])
 
 
-@op("pl.gemv tile.gemv", _GEMV_DTYPES, unit=Unit.CUBE)
+def _check_gemv(call: WrittenCall, lhs: Any, **_: Any) -> None:
+    if lhs.type.dtype in (DataType.FP8E4M3FN, DataType.FP8E5M2):
+        call.need("FP8 in gemv", "dtype.operand", f"takes no {lhs.type.dtype}; convert with pl.cast")
+
+
+@op("pl.gemv tile.gemv", CUBE, unit=Unit.CUBE, checks=[_check_gemv])
 def gemv(site: Site, lhs: Left, rhs: Right, acc_phase: Phase = AccPhase.Unspecified) -> Plan:
     """One row times a matrix."""
     return row_product(site, lhs, rhs, acc_phase)
 
 
-@op("pl.gemv_acc tile.gemv_acc", _GEMV_DTYPES, unit=Unit.CUBE)
+@op("pl.gemv_acc tile.gemv_acc", CUBE, unit=Unit.CUBE, checks=[_check_gemv])
 def gemv_acc(
     site: Site,
     acc: Accumulator,
@@ -352,7 +356,7 @@ def gemv_acc(
     return row_product(site, lhs, rhs, acc_phase, acc, overwrite=init_cond)
 
 
-@op("pl.gemv_bias tile.gemv_bias", _GEMV_DTYPES, unit=Unit.CUBE)
+@op("pl.gemv_bias tile.gemv_bias", CUBE, unit=Unit.CUBE, checks=[_check_gemv])
 def gemv_bias(site: Site, lhs: Left, rhs: Right, bias: Bias, acc_phase: Phase = AccPhase.Unspecified) -> Plan:
     """`gemv`, plus a row."""
     return row_product(site, lhs, rhs, acc_phase, bias, bias=True)

@@ -11,9 +11,22 @@ from typing import Any
 import numpy as np
 
 from harness.card.batch import on_elements
-from harness.card.values import NUMPY, Data, Partial, TileValue, batched, either, embed, inline, unbroadcast
+from harness.card.values import (
+    NUMPY,
+    Data,
+    Partial,
+    TileValue,
+    batched,
+    either,
+    embed,
+    inline,
+    settle,
+    track,
+    unbroadcast,
+)
 from harness.core.dtypes import DataType
 from harness.core.finding import Fault
+from harness.ir.enums import TileLayout
 from harness.ir.op import Dtypes, Trait
 from harness.ir.types import show_shape
 from harness.ops import scratch
@@ -201,8 +214,24 @@ def _need_scratch_for_pairs(site: Site, plan: Plan, input: Tile, tmp: Scratch | 
     return replace(plan, run=checked) if input.type.shape[-1] > width else plan
 
 
-def _reduces_valid_shape(call: WrittenCall, input: Any, **_: Any) -> None:
+def _as_first_column(site: Site, plan: Plan, input: Tile) -> Plan:
+    """The results in rows of 32 bytes, which zeros fill."""
+    if site.tensor_level:
+        site.fail("syntax.argument", "only a reduction of a tile takes `out_layout`")
+    width, reduce = 256 // input.type.dtype.get_bit(), plan.run
+    zeros = [(0, 0)] * (len(input.type.shape) - 1) + [(0, width - 1)]
+
+    def run(value: TileValue) -> TileValue:
+        column = track(reduce(value))
+        return settle(np.pad(column.data, zeros), (*column.valid[:-1], width), np.pad(column.undef, zeros))
+
+    return replace(plan, type=site.tile(input.type.dtype, (*input.type.shape[:-1], width)), run=run)
+
+
+def _reduces_valid_shape(call: WrittenCall, input: Any, out_layout: Any = None, **_: Any) -> None:
     def reduced(valid: Valid | None) -> Valid | None:
+        if out_layout is TileLayout.row_major:
+            return valid and (*valid[:-1], call.result.type.shape[-1])
         return valid and tuple(1 if n == 1 else v for v, n in zip(valid, call.result.type.shape, strict=True))
 
     if (valid := call.valid(input)) and 0 in valid:
@@ -267,13 +296,20 @@ def _reduction(name: str, meaning: Meaning, allowed: Dtypes, near: str) -> None:
     def rule(site: Site, input: Tile, tmp_tile: Scratch | None = None) -> Plan:
         return planned(site, input, tmp_tile, False)
 
+    def of_rows(
+        site: Site, input: Tile, tmp_tile: Scratch | None = None, *, out_layout: TileLayout | None = None
+    ) -> Plan:
+        plan = planned(site, input, tmp_tile, False)
+        return _as_first_column(site, plan, input) if out_layout is TileLayout.row_major else plan
+
     def col_sum(site: Site, input: Tile, tmp_tile: Scratch | None = None, *, is_binary: bool = False) -> Plan:
         return planned(site, input, tmp_tile, is_binary)
 
     checks = [loads_its_operands, takes_no_window, _reduces_valid_shape]
     checks += [_takes_rows_in_order] if name == "row_min" else []
     declared: dict[str, Any] = {"says": says, "traits": trait, "in_place": in_place, "near": near, "checks": checks}
-    op(f"*.{name}", allowed, keywords={"tile": "input"}, **declared)(col_sum if name == "col_sum" else rule)
+    chosen = col_sum if name == "col_sum" else of_rows if axis == -1 and not gives_index else rule
+    op(f"*.{name}", allowed, keywords={"tile": "input"}, **declared)(chosen)
 
 
 _ROWS = "FP32 FP16 INT32 INT16"

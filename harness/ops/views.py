@@ -270,8 +270,11 @@ def view(
         plan = _swapped(site, tensor, -2, -1)
         plan.type = replace(plan.type, layout=layout)  # type: ignore[type-var]
         return plan
-    if TensorLayout.DN in (layout, tensor.type.layout):
-        site.fail("unsupported.layout", "a new shape in the layout DN is not simulated")
+    if tensor.type.layout is TensorLayout.DN or (layout is TensorLayout.DN and (valid_shape or len(shape) < 2)):
+        site.fail("unsupported.layout", "a new shape of a tensor in DN, or one that is partly valid, is not simulated")
+    if layout is TensorLayout.DN:  # Its last two axes are swapped in memory.
+        stored = site.call("tensor.view", tensor, [*shape[:-2], shape[-1], shape[-2]])
+        return site.call("tensor.view", stored, layout=layout)
     if valid_shape is None:
         return _view_as(site, tensor, shape, tensor.type.dtype)
     return site.call("ir.valid", site.call("tensor.view", site.call("ir.valid", tensor, None), shape), valid_shape)

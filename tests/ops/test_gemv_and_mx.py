@@ -14,7 +14,8 @@ from harness.language.source import parse
 @given(st.data(), ARCHS, st.sampled_from([32, 64]), st.sampled_from([32, 64]), SEEDS)
 def test_a_row_times_a_matrix(op, data, arch, k, n, seed):
     dtype, (depth, columns) = data.draw(dtypes_of(op, arch)), data.draw(corners((k, n)))
-    a, b = sample((1, k), dtype, seed).round(), sample((k, n), dtype, seed + 1).round()
+    a, b = sample((1, k), dtype, seed), sample((k, n), dtype, seed + 1)
+    a, b = (each.float().round().to(each.dtype) for each in (a, b))
     bias = sample((1, n), "INT32" if dtype == "INT8" else "FP32", seed).round()
     product = (a[:, :depth].double() @ b[:depth].double()).to(bias.dtype)
     call, expected = {

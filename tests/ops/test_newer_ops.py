@@ -588,3 +588,49 @@ def test_the_nv_scale_is_the_least_with_which_nothing_saturates():
 )
 def test_what_quant_mx_raw_refuses(options, a, code):
     assert codes(raw(options, a)) == {code}
+
+
+def test_a_view_in_dn_takes_a_new_shape():
+    x = sample((8, 16), "FP32")
+    got = run("pl.load(pl.tensor.view(x, [8, 16], layout=pl.DN), [0, 0], [8, 16])", x=Global(x))
+    got.equals(x.reshape(16, 8).T)
+
+
+@quick
+@given(SEEDS, corners((4, 48)), st.sampled_from(["sum", "max", "min"]))
+def test_a_reduction_in_row_major_fills_its_rows_with_zeros(seed, valid, name):
+    x, (rows, columns) = sample((4, 48), "INT32", seed) % 100, valid
+    expected = torch.zeros(4, 8, dtype=torch.int32)
+    expected[:, 0] = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}[name](x[:, :columns], 1)
+    got = run(f"pl.row_{name}(x, tmp, out_layout=pl.TileLayout.row_major)", x=In(x, valid), tmp=In(x))
+    got.equals(expected, (rows, 8))
+
+
+def test_august_takes_no_fp8_in_gemv():
+    operands = {name: In(sample((rows, 32), "FP8E4M3FN"), space="Mat") for name, rows in (("a", 1), ("b", 32))}
+    assert codes(run("pl.gemv(a, b)", arch="a5", version="2026-08", **operands)) == {"dtype.operand"}
+
+
+FOLDED = """
+KIND = {kind!r}
+
+@pl.jit
+def f(x: pl.Tensor, y: pl.Out[pl.Tensor]):
+    with pl.at(level=pl.Level.CORE_GROUP):
+        if KIND == {kind!r}:
+            negated = pl.neg(x)
+        if KIND != {other!r}:
+            y[:] = negated
+    return y
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "other", "version", "found"),
+    [(1, 2, "2026-11", set()), ("a", "b", "2026-11", {"syntax.unmerged"}), (1, 2, "2026-08", {"syntax.out-of-scope"})],
+)
+def test_a_jit_function_has_only_the_arms_that_its_constants_choose(kind, other, version, found):
+    specs = [TensorSpec(name, [8, 8], DataType.FP32, is_output=name == "y") for name in "xy"]
+    program = parse(FOLDED.format(kind=kind, other=other))
+    got = execute(program, specs, {name: torch.ones(8, 8) for name in "xy"}, version=version, left_out=())
+    assert codes(got) == found
