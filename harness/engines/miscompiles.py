@@ -21,9 +21,7 @@ from harness.core.finding import CaseError, Finding
 from harness.core.versions import Version
 from harness.engines.accepting import run_accepting
 from harness.ir.nodes import Loc
-from harness.passes.lost_statements import lost_statements
 from harness.passes.miscompiles import as_compiled
-from harness.passes.shared_buffers import buffer_findings
 from harness.sim.run import Executable, Finished, RunOptions
 
 _MAX_TRIED = 8  # Lines that are tried one by one, at the cost of a run each.
@@ -53,11 +51,8 @@ def run_confirming(executable: Executable, arguments: Sequence[Any], options: Ru
         faults = (each for each in compiled.findings if each.stops and (each.code, each.line) not in known)
         return any(faults) or not all(map(_same, _results(finished), _results(compiled)))
 
-    suspects = [each for each in finished.findings if each.kind == "miscompile"]
-    suspects += dict.fromkeys(each.finding for each in lost_statements(program).values())
-    foreseen = buffer_findings(program)
-    suspects += [each for each in foreseen if each.kind == "miscompile"]
-    guilty = [each for each in foreseen if each.kind != "miscompile"]
+    suspects = [each for each in (*finished.findings, *program.foreseen) if each.kind == "miscompile"]
+    guilty = [each for each in program.foreseen if each.kind != "miscompile"]
     if suspects and do_harm(suspects):
         alone = [each for each in suspects[:_MAX_TRIED] if suspects[1:] and do_harm([each])]
         # Otherwise the one with which the harm begins, as they are added in turn.

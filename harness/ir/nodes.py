@@ -413,3 +413,4 @@ class Program:
     points: frozenset[Point] = frozenset()  # Of every function that was read, those that were folded away included.
     on_host: bool = False  # Its entry is a host orchestrator.
     version: str = NEWEST  # Of PyPTO.
+    foreseen: tuple[Finding, ...] = ()  # Of the real compiler. A run shows which of the miscompiles do harm.

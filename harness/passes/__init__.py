@@ -1,9 +1,13 @@
 """Passes that make a new program from an old one, as the real compiler's would."""
 
+from dataclasses import replace
+
 from harness.core.finding import Finding
 from harness.ir.nodes import Program
 from harness.ops.builder import Builder
 from harness.passes import kernels, miscompiles, orchestration, strides
+from harness.passes.lost_statements import lost_statements
+from harness.passes.shared_buffers import buffer_findings
 
 
 def finish(program: Program, builder: Builder, auto_scope: bool) -> Program:
@@ -20,4 +24,6 @@ def finish(program: Program, builder: Builder, auto_scope: bool) -> Program:
 def prepare(program: Program, findings: list[Finding]) -> Program:
     """The passes that only a run needs. They take a program that has passed its checks."""
     watched = miscompiles.watch(strides.check_slices(program), findings)
-    return kernels.mark_halves(kernels.add_pipe_buffers(watched))
+    program = kernels.mark_halves(kernels.add_pipe_buffers(watched))
+    lost = dict.fromkeys(each.finding for each in lost_statements(program).values())
+    return replace(program, foreseen=(*lost, *buffer_findings(program)))
