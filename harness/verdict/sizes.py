@@ -115,11 +115,11 @@ def shared_gain(error: Tensor, values: Tensor) -> float:
 
     The errors of one row, or of one column, may go together, so chance is judged by rows and by columns too.
     """
-    energy = float(values.square().sum())
+    energy = float(values.norm()) ** 2
     if not energy:
         return 0.0
-    gain = float((error * values).sum()) / energy
-    rest = as_rows((error - gain * values) * values)
+    gain = float(error.reshape(-1) @ values.reshape(-1)) / energy
+    rest = as_rows(error.sub(values, alpha=gain).mul_(values))
     scatter = max(float(x.norm()) for x in (rest, rest.sum(0), rest.sum(1))) / energy
     return gain if abs(gain) > 6 * scatter and int(values.count_nonzero()) >= 16 else 0.0
 

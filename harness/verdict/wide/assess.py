@@ -131,7 +131,8 @@ class Assessor:
         if truth.is_large and truth.may_replay_wide:
             as_given = replace(output, reference=replace(output.reference, truth=truth.without_wide_replay))
             results, overflowed = self._results(as_given, rows, got, compared)
-            if hidden.agrees(results):
+            results.agree = hidden.agrees(results)
+            if results.agree:
                 return results, overflowed
         wide = rows.of(self.run.outputs[name])
         assert self.simulated

@@ -68,7 +68,7 @@ def compare(results: Results, *, may_be_fine: bool) -> Seen:
     stored = _stored_error(results)
     is_clean = gap.abs() <= stored + FP32_WORK * scale
     noise = torch.hypot(stored / 3**0.5, ONE_ROUNDING * FP32_WORK * scale)
-    least_gain = _least_gain(results)
+    least_gain = smallest_gain(results)
     if is_clean.all():
         return Seen(gap, PEAK * noise, _trend(results, gap, is_clean, least_gain), least_gain, False, True)
     # The golden may round and decide just as the kernel does. Then the real results agree.
@@ -122,7 +122,7 @@ def agrees(results: Results) -> bool:
     """Whether the wide run is what the golden gave, apart from FP32 arithmetic and a last rounding, with no trend."""
     gap = results.wide - results.true
     is_clean = _is_clean(results, gap)
-    return bool(is_clean.all()) and not _trend(results, gap, is_clean, _least_gain(results))
+    return bool(is_clean.all()) and not _trend(results, gap, is_clean, smallest_gain(results))
 
 
 def rounds_alike(results: Results) -> bool:
@@ -142,7 +142,7 @@ def mirrors(results: Results) -> bool:
     noise = results.allowance_for([own]).minimum(_MOST_MIRRORED * results.scale)
     noise = noise.hypot(spacing(results.expected, results.got.dtype) / 2).hypot(FP32_WORK * results.scale)
     is_noise = (gap.abs() <= _allowed(gap, noise, results.counted, is_fine=True)).all()
-    return bool(is_noise) and not _trend(results, gap, _is_clean(results, own), _least_gain(results))
+    return bool(is_noise) and not _trend(results, gap, _is_clean(results, own), smallest_gain(results))
 
 
 def _is_clean(results: Results, gap: Tensor) -> Tensor:
@@ -150,7 +150,8 @@ def _is_clean(results: Results, gap: Tensor) -> Tensor:
     return gap.abs() <= _stored_error(results) + FP32_WORK * results.scale
 
 
-def _least_gain(results: Results) -> float:
+def smallest_gain(results: Results) -> float:
+    """That is an error against a golden which computes in FP32."""
     return max(visible_unit(results.got.dtype) / 8, FP32_WORK)
 
 
@@ -214,20 +215,22 @@ def _tie_allowances(results: Results, size: float) -> Iterator[Tensor]:
 
 def _trend(results: Results, gap: Tensor, is_clean: Tensor, limit: float) -> Trend | None:
     """A gain or an offset that the wide run has against the golden, and that the real one has too."""
-    scale = results.scale
-    relative, real = gap / scale, results.beyond_users(results.real - results.expected) / scale
+    scale, relative = results.scale, gap / results.scale
     typical = float(scale[results.counted][:: scale.numel() // 4096 | 1].median())
     patterns = {"gain": results.true / scale, "offset": (typical / scale).clamp_(max=1) * results.counted}
     small, least = None, _SMALLEST_TREND + 1.5 * results.output.lineage.shared_error
     for where, part in _parts(results, gap, is_clean):
+        errors = relative.where(part, 0)
         for kind, whole in patterns.items():
-            pattern = whole * part
-            found = shared_gain(relative * part, pattern)
+            pattern = whole if part is results.counted else whole * part
+            if not (found := shared_gain(errors, pattern)):
+                continue
+            real = results.beyond_users(results.real - results.expected) / scale
             words = f"{too_far(found)}" if kind == "gain" else f"off by {found * typical:+.3g}"
             trend = Trend(found, limit, f"it is {words} {where}", (pattern * found).abs_())
             if abs(found) > limit and float((real * pattern).sum() / pattern.square().sum()) / found > 1 / 3:
                 return trend
-            explains_the_gap = (pattern * found).norm() > 0.9 * (relative * part).norm()
+            explains_the_gap = (pattern * found).norm() > 0.9 * errors.norm()
             if not small and least < abs(found) <= limit and explains_the_gap:
                 small = trend
     return small

@@ -34,6 +34,8 @@ def judge_logic(results: Results, run: WideRun) -> Assessment:
     sharp = Assessment(0.0, [], sharpness(results.true, results.scale, results.counted, results.got.dtype))
     if (results.wide - results.true).div_(results.scale).abs_().max() <= _FP64_NOISE:  # As it usually is.
         return sharp
+    if results.agree:
+        return Assessment(0.0, [], hidden.smallest_gain(results)) | sharp
     gap = results.wide - results.true
     if tables := results.output.reference.truth.with_real_tables(results.name):
         rest = results.wide - results.of(tables)

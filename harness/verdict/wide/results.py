@@ -82,6 +82,7 @@ class Results:
     expected: Tensor
     wide: Tensor
     true: Tensor
+    agree: bool = False  # The wide run is already known to be what the golden gave, as nearly as that can show.
     _conditioning: dict[float, Tensor] = field(default_factory=dict)
 
     @property
