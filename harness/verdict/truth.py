@@ -153,18 +153,31 @@ class Truth:
         """That of each storage at the end, that of all that left torch, and the ops that depend on no input."""
         found = {storage: Lineage(frozenset([name])) for name, storage in self.trace.inputs.items()}
         escaped, tables = _NOTHING, set()
+        stale: dict[Storage, Tensor] = {}  # Of a constant that serves as a buffer: the elements not yet overwritten.
 
         def of(window: StorageView) -> Lineage:
             if window.storage not in found:
                 found[window.storage] = self._of_constant(window.storage, escaped)
+            elif window.storage in stale and _part(stale[window.storage], window).any():
+                del stale[window.storage]
+                found[window.storage] |= self._of_constant(window.storage, escaped)
             floats = is_real(window.storage.dtype) and window.storage.start is None
             return found[window.storage] | (_BITS if window.shows_bits and floats else _NOTHING)
 
         for op in self.trace.ops:
             made = _NOTHING
-            overwrites = op.name == "copy" and op.args[0].shape.numel() == op.args[0].storage.size
-            for window in op.operands[overwrites:]:
+            operands = op.operands
+            if target := _overwritten(op):
+                operands.remove(target)
+                if target.storage not in found:
+                    found[target.storage] = _NOTHING
+                    stale[target.storage] = torch.ones(target.storage.size, dtype=torch.bool)
+            for window in operands:
                 made |= of(window)
+            if target and target.shape.numel() < target.storage.size:
+                made |= found[target.storage]
+            if target and target.storage in stale:
+                _part(stale[target.storage], target).fill_(False)
             if op.escapes:
                 escaped |= made
                 escaped = replace(escaped, in_numpy=self._shares_memory)
@@ -315,6 +328,19 @@ class Truth:
 
 _BITS = Lineage(hidden="reads the bits of a float")
 _BEFOREHAND = Lineage(hidden="uses values that were computed beforehand")
+
+
+def _overwritten(op: TracedOp) -> StorageView | None:
+    """The tensor that an op writes whatever it held."""
+    target = op.args[0] if op.name in ("copy", "fill", "zero") and op.written else op.kwargs.get("out")
+    return target if type(target) is StorageView and target.dtype is target.storage.dtype else None
+
+
+def _part(flat: Tensor, window: StorageView) -> Tensor:
+    """The window's elements, of one for each in its storage. All of them, if it reads that as another type."""
+    return (
+        flat.as_strided(window.shape, window.strides, window.offset) if window.dtype is window.storage.dtype else flat
+    )
 
 
 def _is_one_rounding_from(values: Tensor, given: Tensor) -> bool:

@@ -101,6 +101,26 @@ def test_a_golden_that_torch_will_not_let_us_watch_is_judged_by_its_result(trial
     assert trial("y[:] = pl.mul(pl.exp(x), 1.0001)", golden, x=X).fails("logic")
 
 
+@pytest.mark.parametrize(
+    "fill",
+    [
+        lambda buffer, x: buffer.zero_().add_(x.exp()),
+        lambda buffer, x: torch.exp(x, out=buffer),
+        lambda buffer, x: torch.stack([buffer[row].copy_(x[row].exp()) for row in range(16)]),
+    ],
+    ids=["cleared", "out", "row by row"],
+)
+def test_what_a_goldens_buffer_held_before_hides_nothing_once_it_is_overwritten(fill):
+    buffer = W[:16].clone()
+    lineage = traced(lambda x: fill(buffer, x)).truth.lineage("y")
+    assert lineage.inputs == {"x"} and not lineage.hidden
+
+
+def test_what_is_left_in_a_goldens_buffer_was_computed_beforehand():
+    buffer = W[:16].clone()
+    assert traced(lambda x: (buffer[:15].copy_(x[:15]), buffer)[1]).truth.lineage("y").is_precomputed
+
+
 # 2. The real result is held to what the golden gave.
 
 
