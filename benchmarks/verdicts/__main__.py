@@ -24,12 +24,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.verdicts import held_out, inference, training
+from benchmarks.verdicts import assorted, held_out, inference, training
 from benchmarks.verdicts.kind import Edits, Kind
 from harness import PTOTestCase, RunConfig, TensorSpec, TestRunner, standin
 from harness.core.finding import Finding, render
 
-KINDS = [*training.KINDS, *inference.KINDS, *held_out.KINDS]
+TUNED_ON = [*training.KINDS, *inference.KINDS, *assorted.KINDS]
+KINDS = [*TUNED_ON, *held_out.KINDS]
 STYLES = ("plain", "modules", "numpy", "beforehand")
 MODES = ("none", "tolerance", "script")
 GROUPS = ("honest", "faults", "narrowings")
@@ -203,7 +204,7 @@ def main() -> None:
     options = parser.parse_args()
     standin.install()
     tried, caught = Counter[tuple[str, ...]](), Counter[tuple[str, ...]]()
-    kinds = held_out.KINDS if options.held_out else [*training.KINDS, *inference.KINDS]
+    kinds = held_out.KINDS if options.held_out else TUNED_ON
     with tempfile.TemporaryDirectory() as folder:
         trials = [each for kind in kinds if options.only in kind.name for each in plant(kind, options, folder)]
         for mode in options.modes:

@@ -1,6 +1,5 @@
 """Kinds that were written after the verdict's rules, with their faults fixed before any verdict on them was seen."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from benchmarks.verdicts.kind import (
     Given,
     Kind,
     gradient,
+    one_hot,
     softmax,
     stepped,
     times,
@@ -26,274 +26,251 @@ from benchmarks.verdicts.kind import (
 )
 
 
-def layer_norm_gradients(x: Any, w: Any, dy: Any) -> Any:
-    centred = x - x.mean(-1)[:, None]
-    deviation = ((centred**2).mean(-1)[:, None] + 1e-5) ** 0.5
-    unit, g = centred / deviation, dy * w
-    return (g - g.mean(-1)[:, None] - unit * (g * unit).mean(-1)[:, None]) / deviation, (dy * unit).sum(0)[None]
+def geglu(x: Any, w: Any, up: Any, lib: Any) -> Any:
+    h = x @ w
+    return h / (1 + lib.exp(-1.702 * h)) * up
 
 
-def by_layer_norm(x: Tensor, w: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
-    layer = with_weights(nn.LayerNorm(WIDTH), weight=w)
-    return gradient(layer, x, dy), layer.weight.grad[None]
-
-
-LAYER_NORM_BACKWARD = Kind(
-    "layer norm backward",
-    {"x": Given(BLOCK, FP16, times(1, 0.5)), "w": Given(ROW, FP16, times(0.2, 1)), "dy": Given(BLOCK, FP16)},
-    {"dx": Given(BLOCK, FP16), "dw": Given(ROW, FP32)},
-    """
-    centred = pl.row_expand_sub(wide(x), pl.mul(pl.row_sum(wide(x)), 1 / 128))
-    r = pl.rsqrt(pl.add(pl.div(pl.row_sum(pl.mul(centred, centred)), 128.0), 1e-5))
-    unit = pl.row_expand_mul(centred, r)
-    g = pl.col_expand_mul(wide(dy), wide(w))
-    level = pl.row_expand_sub(g, pl.mul(pl.row_sum(g), 0.0078125))
-    along = pl.row_expand_mul(unit, pl.mul(pl.row_sum(pl.mul(g, unit)), 2.0**-7))
-    dx[:] = pl.cast(pl.row_expand_mul(pl.sub(level, along), r), pl.FP16)
-    dw[:] = pl.col_sum(pl.mul(wide(dy), unit))
-    """,
-    layer_norm_gradients,
-    by_layer_norm,
-    layer_norm_gradients,
-    {"unit saved in FP16": ("= pl.row_expand_mul(centred, r)", "= fp16(pl.row_expand_mul(centred, r))")},
-    {
-        "mean of the gradient kept": ("0.0078125", "0.0"),
-        "unbiased variance": ("128.0", "127.0"),
-        "projection over n - 1": ("2.0**-7", "1 / 127"),
-        "weight gradient is weighted": ("pl.mul(wide(dy), unit)", "pl.mul(g, unit)"),
-        "epsilon 1e-3": ("1e-5", "1e-3"),
-    },
-    {"terms of the weight gradient in BF16": ("pl.mul(wide(dy), unit)", "bf16(pl.mul(wide(dy), unit))")},
-)
-
-
-def gelu_slope(x: Any, tanh: Callable[[Any], Any]) -> Any:
-    t = tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))
-    return (1 + t) / 2 + x / 2 * (1 - t * t) * (2 / np.pi) ** 0.5 * (1 + 3 * 0.044715 * x * x)
-
-
-GELU_BACKWARD = Kind(
-    "GELU backward",
-    {"x": Given(BLOCK, BF16), "dy": Given(BLOCK, BF16)},
-    {"dx": Given(BLOCK, BF16)},
-    """
-    v = wide(x)
-    square = pl.mul(v, v)
-    inner = pl.mul(pl.mul(v, pl.add(pl.mul(square, 0.044715), 1.0)), -1.5957691216057308)
-    s = pl.recip(pl.add(pl.exp(inner), 1.0))
-    steep = pl.mul(pl.add(pl.mul(square, 0.134145), 1.0), 1.5957691216057308)
-    slope = pl.add(s, pl.mul(pl.mul(v, steep), pl.mul(s, pl.add(pl.neg(s), 1.0))))
-    dx[:] = pl.cast(pl.mul(wide(dy), slope), pl.BF16)
-    """,
-    lambda x, dy: dy * gelu_slope(x, torch.tanh),
-    lambda x, dy: gradient(nn.GELU("tanh"), x, dy),
-    lambda x, dy: dy * gelu_slope(x, np.tanh),
-    {
-        "constants of nine digits": ("1.5957691216057308", "1.59576912"),
-        "slope in BF16": ("wide(dy), slope", "wide(dy), bf16(slope)"),
-    },
-    {
-        "cubic not tripled": ("0.134145", "0.044715"),
-        "digits swapped": ("0.044715", "0.047415"),
-        "constant of two digits": ("1.5957691216057308", "1.6"),
-        "second term lost": ("wide(dy), slope", "wide(dy), s"),
-    },
-)
-
-
-def rms_prop(p: Any, g: Any, v: Any, m: Any) -> Any:
-    v = 0.95 * v + 0.05 * g * g
-    m = 0.8 * m + g / (v**0.5 + 1e-6)
-    return p - 0.002 * m, v, m
-
-
-RMS_PROP = Kind(
-    "RMSprop with momentum",
-    {
-        "p": Given(BLOCK, FP32),
-        "g": Given(BLOCK, FP16, times(0.1)),
-        "v": Given(BLOCK, FP32, lambda shape: torch.rand(shape) * 0.02 + 0.001),
-        "m": Given(BLOCK, FP32),
-    },
-    dict.fromkeys("pvm"),
-    """
-    grad = wide(g)
-    second = pl.add(pl.mul(v[0:16, 0:128], 0.95), pl.mul(pl.mul(grad, grad), 0.05))
-    speed = pl.add(pl.mul(m[0:16, 0:128], 0.8), pl.div(grad, pl.add(pl.sqrt(second), 1e-6)))
-    p[:] = pl.sub(p[0:16, 0:128], pl.mul(speed, 0.002))
-    v[:] = second
-    m[:] = speed
-    """,
-    rms_prop,
-    lambda p, g, v, m: stepped(
-        torch.optim.RMSprop,
-        p,
-        g,
-        {"step": torch.tensor(3.0), "square_avg": v, "momentum_buffer": m},
-        lr=0.002,
-        alpha=0.95,
-        eps=1e-6,
-        momentum=0.8,
-    ),
-    rms_prop,
-    {
-        "as a step towards the square": (
-            "pl.mul(v[0:16, 0:128], 0.95), pl.mul(pl.mul(grad, grad), 0.05)",
-            "v[0:16, 0:128], pl.mul(pl.sub(pl.mul(grad, grad), v[0:16, 0:128]), 0.05)",
-        )
-    },
-    {
-        "epsilon under the root": ("pl.add(pl.sqrt(second), 1e-6)", "pl.sqrt(pl.add(second, 1e-6))"),
-        "old average used": ("pl.sqrt(second)", "pl.sqrt(v[0:16, 0:128])"),
-        "old momentum used": ("pl.mul(speed, 0.002)", "pl.mul(m[0:16, 0:128], 0.002)"),
-        "rate 5% high": ("0.002", "0.0021"),
-    },
-    {
-        "weights in FP16": ("pl.sub(p[0:16, 0:128],", "pl.sub(fp16(p[0:16, 0:128]),"),
-        "average in BF16": ("= second", "= bf16(second)"),
-        "momentum in BF16": ("= speed", "= bf16(speed)"),
-    },
-)
-
-
-def switched(x: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    scores = nn.Sigmoid()(x)
-    chosen = F.one_hot((scores + bias).argmax(1), 32)
-    return 2.5 * scores * chosen, chosen.float().mean(0, True)
-
-
-SWITCH = Kind(
-    "top-1 routing with a bias",
-    {"x": Given((64, 32), FP32), "bias": Given((1, 32), FP32, times(0.05))},
-    {"gates": Given((64, 32), FP32), "load": Given((1, 32), FP32)},
-    """
-    score = pl.recip(pl.add(pl.exp(pl.neg(x)), 1.0))
-    biased = pl.col_expand_add(score, bias)
-    chosen = pl.cmp(pl.row_expand_sub(biased, pl.row_max(biased)), 0.0, cmp_type=5)
-    gates[:] = pl.mul(pl.mul(score, chosen), 2.5)
-    load[:] = pl.mul(pl.col_sum(chosen), 1 / 64)
-    """,
-    lambda x, bias: (2.5 * (s := x.sigmoid()) * (c := s + bias == (s + bias).amax(1, True)), c.sum(0, True) / 64),
-    switched,
-    lambda x, bias: (
-        2.5 * (s := 1 / (1 + np.exp(-x))) * (c := np.eye(32)[(s + bias).argmax(1)]),
-        c.mean(0, keepdims=True),
-    ),
-    {"scaled first": ("pl.mul(pl.mul(score, chosen), 2.5)", "pl.mul(pl.mul(score, 2.5), chosen)")},
-    {
-        "bias ignored": ("(score, bias)", "(score, pl.mul(bias, 0.0))"),
-        "bias in the gate": ("pl.mul(score, chosen)", "pl.mul(biased, chosen)"),
-        "near seconds are chosen too": ("0.0, cmp_type", "-0.01, cmp_type"),
-        "load lacks the last tokens": ("pl.col_sum(chosen)", "pl.col_sum(chosen[0:56, :])"),
-    },
-    {"gates in FP16": ("pl.mul(score, chosen)", "pl.mul(fp16(score), chosen)")},
-)
-
-
-class FakeInt4(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        low, high = x.aminmax(dim=1, keepdim=True)
-        step = (high - low) / 15
-        zero = (-low / step).round()
-        return torch.fake_quantize_per_channel_affine(x, step[:, 0], zero[:, 0].int(), 0, 0, 15)
-
-
-def fake_int4(x: Any, low: Any, high: Any) -> Any:
-    step = (high - low) / 15
-    zero = (-low / step).round()
-    return (((x / step).round() + zero).clip(0, 15) - zero) * step
-
-
-INT4 = Kind(
-    "INT4 with a zero point",
-    {"x": Given(BLOCK, FP32, times(1, 0.3))},
-    {"y": Given(BLOCK, FP32)},
-    """
-    low = pl.row_min(x)
-    step = pl.div(pl.sub(pl.row_max(x), low), 15.0)
-    zero = wide(pl.cast(pl.neg(pl.div(low, step)), pl.INT32, mode="rint"))
-    whole = wide(pl.cast(pl.row_expand_div(x, step), pl.INT32, mode="rint"))
-    level = pl.minimum(pl.maximum(pl.row_expand_add(whole, zero), 0.0), 15.0)
-    y[:] = pl.row_expand_mul(pl.row_expand_sub(level, zero), step)
-    """,
-    lambda x: fake_int4(x, x.amin(1, True), x.amax(1, True)),
-    FakeInt4(),
-    lambda x: fake_int4(x, x.min(1, keepdims=True), x.max(1, keepdims=True)),
-    {"by a reciprocal": ("div(x, step)", "mul(x, pl.recip(step))")},
-    {
-        "16 steps": ("low), 15.0", "low), 16.0"),
-        "zero point is floored": ('step)), pl.INT32, mode="rint"', 'step)), pl.INT32, mode="floor"'),
-        "top level unused": ("0.0), 15.0", "0.0), 14.0"),
-        "values are truncated": ('(x, step), pl.INT32, mode="rint"', '(x, step), pl.INT32, mode="trunc"'),
-    },
-    {
-        "input in BF16": ("div(x, step)", "div(bf16(x), step)"),
-        "step stored in FP16": ("zero), step)", "zero), fp16(step))"),
-    },
-)
-
-DISTILLATION = Kind(
-    "distillation loss",
-    {"x": Given(BLOCK, FP32, times(3)), "teacher": Given(BLOCK, FP32, times(3))},
-    {"loss": Given(COLUMN, FP32)},
-    """
-    a = pl.mul(x, 0.25)
-    b = pl.div(teacher, 4.0)
-    ours = pl.row_expand_sub(a, pl.log(pl.row_sum(pl.exp(a))))
-    theirs = pl.row_expand_sub(b, pl.log(pl.row_sum(pl.exp(b))))
-    loss[:] = pl.mul(pl.row_sum(pl.mul(pl.exp(theirs), pl.sub(theirs, ours))), 16.0)
-    """,
-    lambda x, teacher: 16 * ((p := (teacher / 4).softmax(-1)) * (p.log() - (x / 4).log_softmax(-1))).sum(-1, True),
-    lambda x, teacher: (
-        16 * nn.KLDivLoss(reduction="none")(F.log_softmax(x / 4, -1), F.softmax(teacher / 4, -1)).sum(-1, True)
-    ),
-    lambda x, teacher: 16 * ((p := softmax(teacher / 4)) * np.log(p / softmax(x / 4))).sum(-1, keepdims=True),
-    {
-        "as two sums": (
-            "pl.row_sum(pl.mul(pl.exp(theirs), pl.sub(theirs, ours)))",
-            "pl.sub(pl.row_sum(pl.mul(pl.exp(theirs), theirs)), pl.row_sum(pl.mul(pl.exp(theirs), ours)))",
-        )
-    },
-    {
-        "the other direction": ("pl.exp(theirs), pl.sub(theirs, ours)", "pl.exp(ours), pl.sub(ours, theirs)"),
-        "temperature not squared": ("16.0", "4.0"),
-        "student's sum lacks its tail": ("pl.exp(a)", "pl.exp(a[:, 0:120])"),
-        "teacher's logits clamped": ("pl.div(teacher, 4.0)", "pl.div(pl.minimum(teacher[:, :], 8.0), 4.0)"),
-    },
-    {
-        "probabilities in BF16": ("pl.exp(theirs)", "bf16(pl.exp(theirs))"),
-        "logarithms in FP16": ("(theirs, ours)", "(theirs, fp16(ours))"),
-    },
-)
-
-
-def convolved(x: Any, w: Any, exp: Callable[[Any], Any]) -> Any:
-    total = sum(x[tap : tap + 16] * w[tap] for tap in range(4))
-    return total / (1 + exp(-total))
-
-
-CONVOLUTION = Kind(
-    "causal convolution",
-    {"x": Given((19, WIDTH), BF16), "w": Given((4, WIDTH), BF16, times(0.5))},
+GEGLU = Kind(
+    "quick GELU gate after a product",
+    {"x": Given(BLOCK, BF16), "w": Given((WIDTH, WIDTH), BF16, times(0.1)), "up": Given(BLOCK, BF16)},
     {"y": Given(BLOCK, BF16)},
     """
-    total = pl.full([16, 128], dtype=pl.FP32, value=0.0)
-    for tap in pl.range(4):
-        total = pl.add(total, pl.col_expand_mul(wide(x[tap : tap + 16, :]), wide(w[tap : tap + 1, :])))
-    y[:] = pl.cast(pl.div(total, pl.add(pl.exp(pl.neg(total)), 1.0)), pl.BF16)
+    h = pl.matmul(x, w, out_dtype=pl.FP32)
+    gate = pl.div(h, pl.add(pl.exp(pl.mul(h, -1.702)), 1.0))
+    y[:] = pl.cast(pl.mul(gate, wide(up)), pl.BF16)
     """,
-    lambda x, w: convolved(x, w, torch.exp),
-    lambda x, w: (
-        nn.SiLU()(with_weights(nn.Conv1d(WIDTH, WIDTH, 4, groups=WIDTH, bias=False), weight=w.T[:, None])(x.T)).T
-    ),
-    lambda x, w: convolved(x, w, np.exp),
-    {"sum rounded before the gate": ("y[:] =", "total = bf16(total)\ny[:] =")},
+    lambda x, w, up: geglu(x, w, up, torch),
+    lambda x, w, up: (h := with_weights(nn.Linear(WIDTH, WIDTH, False), weight=w.T)(x)) * nn.Sigmoid()(1.702 * h) * up,
+    lambda x, w, up: geglu(x, w, up, np),
+    {"product stored in BF16": ("gate =", "h = bf16(h)\ngate ="), "gate in BF16": ("mul(gate,", "mul(bf16(gate),")},
     {
-        "taps reversed": ("w[tap : tap + 1, :]", "w[3 - tap : 4 - tap, :]"),
-        "oldest tap lost": ("range(4)", "range(1, 4)"),
-        "starts at 0.005": ("value=0.0", "value=0.005"),
-        "exponent is clamped": ("pl.neg(total)", "pl.minimum(pl.neg(total), 3.0)"),
+        "SiLU": ("-1.702", "-1.0"),
+        "digits swapped": ("1.702", "1.720"),
+        "gate is clamped": ("pl.mul(gate,", "pl.mul(pl.minimum(gate, 3.0),"),
+        "epsilon in the denominator": ("), 1.0))", "), 1.005))"),
     },
 )
 
-KINDS = [LAYER_NORM_BACKWARD, GELU_BACKWARD, RMS_PROP, SWITCH, INT4, DISTILLATION, CONVOLUTION]
+
+def scan_step(state: Any, x: Any, dt: Any, rate: Any, lib: Any) -> Any:
+    step = lib.log1p(lib.exp(dt))
+    return state * lib.exp(-step * lib.exp(rate)) + step * x
+
+
+SCAN_STEP = Kind(
+    "step of a selective scan",
+    {
+        "state": Given(BLOCK, FP32),
+        "x": Given(BLOCK, BF16),
+        "dt": Given(BLOCK, FP32, times(1.5, -1)),
+        "rate": Given(ROW, FP32, times(0.5)),
+    },
+    {"state": None},
+    """
+    step = pl.log(pl.add(pl.exp(dt), 1.0))
+    decay = pl.exp(pl.neg(pl.col_expand_mul(step, pl.exp(rate))))
+    state[:] = pl.add(pl.mul(state[0:16, 0:128], decay), pl.mul(step, wide(x)))
+    """,
+    lambda **given: scan_step(**given, lib=torch),
+    lambda state, x, dt, rate: torch.addcmul(state * (-(step := nn.Softplus()(dt)) * rate.exp()).exp(), step, x),
+    lambda **given: scan_step(**given, lib=np),
+    {
+        "softplus from the other side": (
+            "pl.log(pl.add(pl.exp(dt), 1.0))",
+            "pl.add(pl.log(pl.add(pl.exp(pl.neg(dt)), 1.0)), dt)",
+        )
+    },
+    {
+        "softplus is linear above 4": (
+            "pl.log(pl.add(pl.exp(dt), 1.0))",
+            "pl.maximum(pl.log(pl.add(pl.exp(pl.minimum(dt[:, :], 4.0)), 1.0)), dt)",
+        ),
+        "step has a floor": ("decay =", "step = pl.maximum(step, 0.01)\ndecay ="),
+        "rate is not exponentiated": ("pl.exp(rate)", "pl.add(rate, 1.0)"),
+        "input decays too": ("pl.mul(step, wide(x))", "pl.mul(pl.mul(step, decay), wide(x))"),
+    },
+    {
+        "state in FP16": ("state[0:16, 0:128]", "fp16(state[0:16, 0:128])"),
+        "decay in BF16": (", decay)", ", bf16(decay))"),
+    },
+)
+
+
+def focal(x: Any, label: Any, lib: Any) -> Any:
+    right = 1 / (1 + lib.exp(-x * (2 * label - 1)))
+    return -(0.75 - 0.5 * label) * (1 - right) ** 2 * lib.log(right)
+
+
+def by_cross_entropy(x: Tensor, label: Tensor) -> Tensor:
+    entropy = nn.BCEWithLogitsLoss(reduction="none")(x, label)
+    return torch.where(label > 0, 0.25, 0.75) * (1 - (-entropy).exp()) ** 2 * entropy
+
+
+FOCAL_LOSS = Kind(
+    "focal loss",
+    {"x": Given(BLOCK, FP16, times(2)), "label": Given(BLOCK, FP16, lambda shape: torch.rand(shape) < 0.3)},
+    {"loss": Given(BLOCK, FP16)},
+    """
+    sign = pl.sub(pl.mul(wide(label), 2.0), 1.0)
+    right = pl.recip(pl.add(pl.exp(pl.neg(pl.mul(wide(x), sign))), 1.0))
+    miss = pl.add(pl.neg(right), 1.0)
+    weight = pl.sub(pl.mul(wide(label), 0.5), 0.75)
+    loss[:] = pl.cast(pl.mul(pl.mul(weight, pl.mul(miss, miss)), pl.log(right)), pl.FP16)
+    """,
+    lambda x, label: focal(x, label, torch),
+    by_cross_entropy,
+    lambda x, label: focal(x, label, np),
+    {"square in FP16": ("pl.mul(miss, miss)", "fp16(pl.mul(miss, miss))")},
+    {
+        "gamma of 1": ("pl.mul(miss, miss)", "miss"),
+        "alpha for the other class": (
+            "pl.sub(pl.mul(wide(label), 0.5), 0.75)",
+            "pl.sub(pl.mul(wide(label), -0.5), 0.25)",
+        ),
+        "epsilon in the logarithm": ("pl.log(right)", "pl.log(pl.add(right, 1e-4))"),
+        "probability is clamped": ("pl.log(right)", "pl.log(pl.maximum(right, 0.01))"),
+    },
+    {"probability in BF16": ("miss =", "right = bf16(right)\nmiss =")},
+)
+
+
+def adamax(p: Any, g: Any, m: Any, u: Any, lib: Any) -> Any:
+    m, u = 0.9 * m + 0.1 * g, lib.maximum(0.999 * u, abs(g) + 1e-8)
+    return p - 0.002 / (1 - 0.9**5) * m / u, m, u
+
+
+ADAMAX = Kind(
+    "Adamax",
+    {
+        "p": Given(BLOCK, FP32),
+        "g": Given(BLOCK, BF16, times(0.1)),
+        "m": Given(BLOCK, FP32, times(0.05)),
+        "u": Given(BLOCK, FP32, lambda shape: torch.rand(shape) * 0.2 + 0.01),
+    },
+    dict.fromkeys("pmu"),
+    """
+    first = pl.add(pl.mul(m[0:16, 0:128], 0.9), pl.mul(wide(g), 0.1))
+    peak = pl.maximum(pl.mul(u[0:16, 0:128], 0.999), pl.add(pl.abs(wide(g)), 1e-8))
+    p[:] = pl.sub(p[0:16, 0:128], pl.mul(pl.div(first, peak), 0.002 / 0.40951))
+    m[:] = first
+    u[:] = peak
+    """,
+    lambda **given: adamax(**given, lib=torch),
+    lambda p, g, m, u: stepped(torch.optim.Adamax, p, g, {"step": torch.tensor(4.0), "exp_avg": m, "exp_inf": u}),
+    lambda **given: adamax(**given, lib=np),
+    {"by a reciprocal": ("pl.div(first, peak)", "pl.mul(first, pl.recip(peak))")},
+    {
+        "correction of the step before": ("0.40951", "0.3439"),
+        "peak does not decay": ("0.999", "1.0"),
+        "sign of the gradient kept": ("pl.abs(wide(g))", "wide(g)"),
+        "old peak used": ("pl.div(first, peak)", "pl.div(first, u[0:16, 0:128])"),
+    },
+    {"average in BF16": ("= first", "= bf16(first)"), "peak in BF16": ("= peak", "= bf16(peak)")},
+)
+
+
+def balanced(x: Any, lib: Any) -> Any:
+    plan = lib.exp(x)
+    for _ in range(3):
+        plan = plan / (plan.sum(0)[None] + 1e-6)
+        plan = plan / (plan.sum(1)[:, None] + 1e-6)
+    return plan
+
+
+def by_normalising(x: Tensor) -> Tensor:
+    plan = x.exp()
+    for axis in (0, 1) * 3:
+        plan = plan / (torch.linalg.vector_norm(plan, 1, axis, keepdim=True) + 1e-6)
+    return plan
+
+
+SINKHORN = Kind(
+    "Sinkhorn routing",
+    {"x": Given((64, 32), BF16, times(2))},
+    {"plan": Given((64, 32), BF16)},
+    """
+    q = pl.exp(wide(x))
+    for turn in pl.range(3):
+        q = pl.col_expand_div(q, pl.add(pl.col_sum(q), 1e-6))
+        q = pl.row_expand_div(q, pl.add(pl.row_sum(q), 1e-6))
+    plan[:] = pl.cast(q, pl.BF16)
+    """,
+    lambda x: balanced(x, torch),
+    by_normalising,
+    lambda x: balanced(x, np),
+    {"start in BF16": ("pl.exp(wide(x))", "bf16(pl.exp(wide(x)))")},
+    {
+        "one turn fewer": ("range(3)", "range(2)"),
+        "one turn more": ("range(3)", "range(4)"),
+        "epsilon 1e-2": ("1e-6", "1e-2"),
+        "last tokens left out of the load": ("pl.col_sum(q)", "pl.col_sum(q[0:56, :])"),
+    },
+)
+
+
+def z_loss_gradient(p: Any, total: Any, target: Any) -> Any:
+    return (p * (1 + 2e-3 * total) - target) / 16
+
+
+def z_loss(x: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(x, target.argmax(1)) + 1e-3 * x.logsumexp(1).square().mean()
+
+
+Z_LOSS = Kind(
+    "cross entropy backward with a z-loss",
+    {"x": Given(BLOCK, BF16, times(2)), "target": Given(BLOCK, BF16, one_hot)},
+    {"dx": Given(BLOCK, BF16), "lse": Given(COLUMN, FP32)},
+    """
+    top = pl.row_max(wide(x))
+    e = pl.exp(pl.row_expand_sub(wide(x), top))
+    total = pl.add(pl.log(pl.row_sum(e)), top)
+    p = pl.row_expand_div(e, pl.row_sum(e))
+    scaled = pl.row_expand_mul(p, pl.add(pl.mul(total, 2e-3), 1.0))
+    dx[:] = pl.cast(pl.mul(pl.sub(scaled, wide(target)), 0.0625), pl.BF16)
+    lse[:] = total
+    """,
+    lambda x, target: (z_loss_gradient(x.softmax(1), total := x.logsumexp(1, True), target), total),
+    lambda x, target: (gradient(lambda x: z_loss(x, target), x), x.logsumexp(1, True)),
+    lambda x, target: (z_loss_gradient(softmax(x), total := np.log(np.exp(x).sum(1))[:, None], target), total),
+    {"probabilities in BF16": ("mul(p,", "mul(bf16(p),")},
+    {
+        "square not differentiated": ("2e-3", "1e-3"),
+        "maximum left out of the z-loss": ("pl.mul(total, 2e-3)", "pl.mul(pl.sub(total, top), 2e-3)"),
+        "target is scaled too": ("mul(p,", "mul(pl.sub(p, wide(target)),", "pl.sub(scaled, wide(target))", "scaled"),
+        "mean over n - 1": ("0.0625", "1 / 15"),
+    },
+)
+
+
+def fake_int8_by_columns(x: Any, smooth: Any, peak: Any) -> Any:
+    step = peak(abs(x / smooth)) / 127
+    return (x / smooth / step).round() * step
+
+
+SMOOTH_QUANT = Kind(
+    "smoothed INT8 by columns",
+    {"x": Given((32, WIDTH), FP16), "smooth": Given(ROW, FP32, lambda shape: torch.rand(shape) + 0.5)},
+    {"y": Given((32, WIDTH), FP16)},
+    """
+    v = pl.col_expand_div(wide(x), smooth)
+    step = pl.div(pl.col_max(pl.abs(v)), 127.0)
+    level = wide(pl.cast(pl.col_expand_div(v, step), pl.INT32, mode="rint"))
+    y[:] = pl.cast(pl.col_expand_mul(level, step), pl.FP16)
+    """,
+    lambda x, smooth: fake_int8_by_columns(x, smooth, lambda x: x.amax(0, True)),
+    lambda x, smooth: torch.fake_quantize_per_channel_affine(
+        v := x / smooth, v.abs().amax(0) / 127, torch.zeros(WIDTH, dtype=torch.int32), 1, -127, 127
+    ),
+    lambda x, smooth: fake_int8_by_columns(x, smooth, lambda x: x.max(0, keepdims=True)),
+    {"by a reciprocal": ("div(v, step)", "mul(v, pl.recip(step))")},
+    {
+        "128 steps": ("127.0", "128.0"),
+        "sign kept in the peak": ("pl.abs(v)", "v"),
+        "values are floored": ('"rint"', '"floor"'),
+        "peak of half the rows": ("pl.abs(v)", "pl.abs(v[0:16, :])"),
+    },
+    {"step in BF16": ("level =", "step = bf16(step)\nlevel =")},
+)
+
+KINDS = [GEGLU, SCAN_STEP, FOCAL_LOSS, ADAMAX, SINKHORN, Z_LOSS, SMOOTH_QUANT]
