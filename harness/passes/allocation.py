@@ -65,7 +65,7 @@ def _overwritten_too_soon(step: Step, result: Var) -> list[Var]:
 
 
 class Allocation:
-    """It adds the copies to the expansion. Only the tiles for which `is_reused` holds take freed buffers."""
+    """It adds the copies to the expansion. A buffer is reused only if `is_reused` holds for all its tiles."""
 
     def __init__(self, code: Expansion, is_reused: Callable[[Var], bool]) -> None:
         self._tiles, self._fresh = code.tiles, count()
@@ -199,9 +199,10 @@ class Allocation:
     def _reuse(self, is_reused: Callable[[Var], bool]) -> None:
         """Largest first, each group goes into the first buffer that it may share with all that are there."""
         groups: dict[int, _Group] = {}
+        kept_apart = {self._buffers[tile] for tile in self._lives if not is_reused(tile)}
         for tile, life in self._lives.items():
             buffer, step = self._buffers[tile], self._tiles[tile].step
-            if buffer in groups or is_reused(tile):
+            if buffer not in kept_apart:
                 group = groups.setdefault(buffer, _Group(buffer, tile.type.nbytes))
                 group.lives.append(life)
                 group.end = max(group.end, life.end)

@@ -23,8 +23,10 @@ from harness.ir.nodes import (
     Body,
     Break,
     Call,
+    Const,
     Continue,
     Copy,
+    For,
     Function,
     If,
     Lanes,
@@ -40,7 +42,7 @@ from harness.ir.walk import BODIES, functions, kernels, trip_count, uses, walk
 from harness.ops import dialect
 from harness.ops.builder import Builder
 from harness.passes.allocation import Allocation
-from harness.passes.expansion import Expansion, Slot, Step, TileKind, reordered
+from harness.passes.expansion import Expansion, Slot, Step, TileKind, nested, reordered
 
 _WRITTEN = TileKind.COMPUTED, TileKind.ASSEMBLED
 _VIEWS = TileKind.VIEW, TileKind.WINDOW
@@ -108,6 +110,7 @@ class _CompiledKernel:
         self._moves = set(self._allocation.moves)
         self._addresses = {tile: self._allocation.address(tile) for tile in code.tiles}
         self._misread: dict[tuple[Step, Var], frozenset[Finding]] = {}
+        self._ahead: set[Step] = set()  # Windows that miss what their loop does to their source.
         self._trace(code.steps, {})
 
     def _is_in_vec(self, tile: Var, elsewhere: set[Loc]) -> bool:
@@ -171,7 +174,8 @@ class _CompiledKernel:
         slots = [slot for slot in loop.slots if is_tile(slot.result)]
         state.update({slot.carried: state.get(slot.first, _INTACT) for slot in slots})
         taken = {each for step in loop.nested() for each in step.taken()} & state.keys()
-        start, trips = state, trip_count(loop.stmt)
+        start, trips, ahead = state, trip_count(loop.stmt), dict(self._windows_ahead(loop))
+        self._ahead = self._ahead - ahead.keys() | {step for step, source in ahead.items() if not state.get(source)}
         while True:
             end = self._through(loop, 0, dict(start))
             if all(end[each] <= start[each] for each in taken):
@@ -180,6 +184,32 @@ class _CompiledKernel:
         state.update(end if trips else _joined(state, end))
         for slot in slots:
             state[slot.result] = state[slot.values[0] if trips == 1 else slot.carried]
+
+    def _windows_ahead(self, loop: Step) -> Iterator[tuple[Step, Var]]:
+        """The windows on row `index` of a tile from before the loop, if the loop later overwrites only its row 0.
+
+        Each iteration but the first then reads past the damage. An online softmax over the rows of a tile does that.
+        """
+        head, tiles = loop.stmt, self._code.tiles
+        if not (isinstance(head, For) and _is_at_least(head.bounds[0], 0) and _is_at_least(head.bounds[2], 1)):
+            return
+        inside = list(nested(loop.blocks[0]))
+        repeated = {each for step in inside if isinstance(step.stmt, For | While) for each in step.nested()}
+        made = [(position, tile) for position, step in enumerate(inside) for tile in step.given() if is_tile(tile)]
+        for position, window in made:
+            step, source = inside[position], tiles[window].source
+            if tiles[window].kind is not TileKind.WINDOW or step in repeated or not isinstance(step.stmt, Apply):
+                continue
+            is_by_index = (step.stmt.operand(OperandRole.OFFSET) or [None])[0] is head.index
+            if is_by_index and tiles[source].kind not in _VIEWS and all(tile is not source for _, tile in made):
+                row, address = source.type.nbytes // source.type.shape[0], self._addresses[source]
+                others = (each for each in made if self._addresses[each[1]] == address)
+                if all(
+                    tiles[tile].kind in _VIEWS
+                    or (tiles[tile].kind is TileKind.COMPUTED and at > position and tile.type.nbytes <= row)
+                    for at, tile in others
+                ):
+                    yield step, source
 
     def _trace_step(self, step: Step, state: _State) -> None:
         origins = {tile: self._code.tiles[tile] for tile in step.given() if is_tile(tile)}
@@ -191,7 +221,7 @@ class _CompiledKernel:
                 self._misread[step, tile] = causes | self._misread.get((step, tile), _INTACT)
         for tile in origins:
             if tile in handed:
-                state[tile] = self._handed(step, tile, handed[tile], state)
+                state[tile] = _INTACT if step in self._ahead else self._handed(step, tile, handed[tile], state)
                 continue
             address = self._addresses[tile]
             for other in [each for each in state if not state[each] and self._addresses[each] == address]:
@@ -299,6 +329,10 @@ class _CompiledKernel:
 
 
 _COPY = "Where one tile is to have two names, give the second a copy, such as `pl.mul(tile, 1.0)`"
+
+
+def _is_at_least(bound: Any, least: int) -> bool:
+    return isinstance(bound, Const) and bound.value >= least
 
 
 def _joined(a: _State, b: _State) -> _State:
