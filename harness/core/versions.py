@@ -137,6 +137,7 @@ CHANGES: dict[str, tuple[Change, ...]] = {
         *map(_proposed, ("pld.tensor.indexed_all_to_all_v", "pld.num_workers", "pld.system.num_workers")),
         Added("pld.alloc_window_buffer", "memory_source"),
         *(_proposed("pld.tensor.allgather", each) for each in ("engine", "defer")),
+        *(_proposed(f"pld.tensor.{each}", "core_num") for each in ("broadcast", "reduce_scatter")),
         Behaviour("collectives as tasks", "a card's orchestrator can call all_to_all_v and allgather"),
         Behaviour("whole-line windows", "each window buffer has cache lines of its own"),
         # The rest of the language.

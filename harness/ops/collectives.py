@@ -147,7 +147,7 @@ def _plan(
 
 
 def _check_mesh(site: Site, signal: Tensor, lanes: int = 1, wider: bool = False, flat_on_host: bool = False) -> None:
-    """It has a row for each rank. On the host it may also have one axis, and for an all-reduce spare columns."""
+    """It has a row for each rank. On the host it may also have one axis, or spare columns if `wider`."""
     shape, on_host = signal.type.shape, not site.builder.in_kernel
     if on_host and len(shape) == 1 and lanes == 1:
         return
@@ -155,6 +155,21 @@ def _check_mesh(site: Site, signal: Tensor, lanes: int = 1, wider: bool = False,
         site.fail("syntax.shape", f"on the host, `signal` must have the shape [ranks], and is a {signal.type}")
     if len(shape) != 2 or (shape[1] is not None and (shape[1] < lanes or (shape[1] > lanes and not wider))):
         site.fail("syntax.shape", f"`signal` must have the shape [ranks, {lanes}], and is a {signal.type}")
+
+
+def _check_cores(site: Site, core_num: int, mesh: bool = True) -> None:
+    most = 2 * ARCHITECTURES[site.builder.arch].clusters if mesh and not site.builder.in_kernel else 1
+    if not 1 <= core_num <= most:
+        site.fail(
+            "syntax.argument",
+            f"`core_num` is from 1 to {most} here, not {core_num}",
+            cure="Only a mesh on the host takes several cores",
+        )
+
+
+def _check_lanes(site: Site, signal: Tensor, core_num: int) -> None:
+    _check_cores(site, core_num)
+    _check_mesh(site, signal, core_num, wider=core_num > 1, flat_on_host=core_num == 1)
 
 
 def _check_dtype(site: Site, target: Tensor, allowed: tuple[DataType, ...]) -> None:
@@ -208,13 +223,7 @@ def allreduce(
 ) -> Any:
     """Leaves in every rank's copy of `target` the sum, maximum, minimum or product over all copies."""
     ring, on_host = site.choice("mode", mode, ("mesh", "ring")) == "ring", not site.builder.in_kernel
-    most = 2 * ARCHITECTURES[site.builder.arch].clusters if on_host and not ring else 1
-    if not 1 <= core_num <= most:
-        site.fail(
-            "syntax.argument",
-            f"`core_num` is from 1 to {most} here, not {core_num}",
-            cure="Only a mesh on the host takes several cores",
-        )
+    _check_cores(site, core_num, mesh=not ring)
     if signal is None:
         if ring or not on_host:
             site.fail("syntax.argument", "needs a `signal`", cure="Only a mesh in a host orchestrator makes its own")
@@ -249,9 +258,9 @@ def _check_ring(site: Site, signal: Tensor) -> None:
 
 
 @op("pld_tensor.broadcast", unit=Unit.MEMORY, traits=_COLLECTIVE)
-def broadcast(site: Site, target: Tensor, signal: Tensor, *, root: int) -> Plan:
+def broadcast(site: Site, target: Tensor, signal: Tensor, *, root: int, core_num: int = 1) -> Plan:
     """Copies the root's `target` to every rank. The root does not wait until they have read it."""
-    _check_mesh(site, signal, flat_on_host=True)
+    _check_lanes(site, signal, core_num)
     if root < 0:
         site.fail("syntax.argument", f"`root` is a rank, 0 or more, not {root}")
     if not site.builder.in_kernel:
@@ -264,9 +273,11 @@ def broadcast(site: Site, target: Tensor, signal: Tensor, *, root: int) -> Plan:
 
 
 @op("pld_tensor.reduce_scatter", unit=Unit.VECTOR, traits=_COLLECTIVE)
-def reduce_scatter(site: Site, target: Tensor, signal: Tensor, *, op: ReduceOp = ReduceOp.Sum) -> Plan:
+def reduce_scatter(
+    site: Site, target: Tensor, signal: Tensor, *, op: ReduceOp = ReduceOp.Sum, core_num: int = 1
+) -> Plan:
     """Leaves in row `r` of rank `r`'s `target` the reduction of that row over all ranks. The host only sums."""
-    _check_mesh(site, signal, flat_on_host=True)
+    _check_lanes(site, signal, core_num)
     if len(target.type.shape) != 2:
         site.fail("syntax.argument", f"takes a `target` of [ranks, size], not a {target.type}")
     if op is not ReduceOp.Sum and not (site.builder.in_kernel and site.version.does("any scattered reduction")):

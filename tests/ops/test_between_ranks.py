@@ -79,13 +79,23 @@ def test_only_a_kernel_can_ask_for_its_rank():
     launch(on_card("card", asks)).finds("syntax", asks, "belongs in a kernel")
 
 
-def test_a_collective_on_the_host():
+def on_the_host(name, options=""):
     ranks = "for r in pl.range(pld.world_size()):\n    "
-    reduce = "pld.tensor.allreduce(pld.window(data_bytes, [4, 16], dtype=pl.FP32))"
-    host = f"{ranks}{TO_EACH}\n{reduce}\n{ranks}{TO_EACH.replace('card', 'last')}"
+    cells = f", pld.window(cells_bytes, [N, 3], dtype=pl.INT32), {options}" if options else ""
+    call = f"pld.tensor.{name}(pld.window(data_bytes, [4, 16], dtype=pl.FP32){cells})"
+    host = f"{ranks}{TO_EACH}\n{call}\n{ranks}{TO_EACH.replace('card', 'last')}"
     at = "with pl.at(level=pl.Level.CORE_GROUP):\n    "
     first = on_card("card", at + FILL).replace("pl.Out[Rows]", "Rows")
-    launch(first, on_card("last", at + SHOW), host=host, ranks=4).gives(X[:4].sum(0))
+    return launch(first, on_card("last", at + SHOW), host=host, ranks=4, cells="[N, 3]")
+
+
+def test_a_collective_on_the_host():
+    on_the_host("allreduce").gives(X[:4].sum(0))
+
+
+def test_a_collective_on_the_host_needs_a_column_of_its_signal_for_each_core():
+    on_the_host("broadcast", "root=1, core_num=2").gives(X[1])
+    on_the_host("reduce_scatter", "core_num=4").finds("syntax", "reduce_scatter", "[ranks, 4]")
 
 
 @covers("pld_tensor.broadcast")
@@ -147,6 +157,7 @@ def test_all_to_all_v_tells_each_rank_how_many_rows_matter():
         ("pld.tensor.put(data, ahead, x, [me, 0], [0, 0], [4, 16])", "out-of-bounds", "'data'"),
         ("pld.tensor.allreduce(data)", "syntax", "needs a `signal`"),
         ("pld.tensor.allreduce(data, cells, mode='ring')", "syntax", "of a ring"),
+        ("pld.tensor.broadcast(data, cells, root=0, core_num=2)", "syntax", "on the host takes several cores"),
         ("pld.tensor.all_to_all(x, data, cells)", "syntax", "a row for each rank"),
         ("count = pld.world_size()", "syntax", "belongs in a host orchestrator"),
     ],
