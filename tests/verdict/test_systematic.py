@@ -68,6 +68,14 @@ def test_a_golden_may_hold_a_constant_in_its_narrow_dtype(trial, dtype, body, co
     assert with_constant(held * (1 + 1.3 * torch.finfo(x.dtype).eps)).fails("logic")
 
 
+def test_a_golden_may_round_a_term_that_is_small_in_most_elements(trial):
+    average, g = draw(32, 128).abs() * 0.01 + 0.001, (DY * 0.1).half()
+    body = "w = pl.cast(g, pl.FP32)\ny[:] = pl.add(pl.mul(x, 0.95), pl.mul(pl.mul(w, w), {}))"
+    kept = 0.95 * average + 0.05 * g * g
+    assert against(trial, body.format(0.05), kept, FP32, x=average, g=g).is_quiet
+    assert against(trial, body.format(0.0505), kept, FP32, x=average, g=g).fails("logic")
+
+
 @settings(max_examples=10)
 @given(
     dtype=st.sampled_from([BF16, FP16]),

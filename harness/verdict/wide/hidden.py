@@ -32,6 +32,8 @@ _MOST_LEVEL = 2.5  # A chain of roundings may raise the noise so far.
 _MOST_OVERALL = 4.0
 _MOST_IN_A_ROW = 3.0
 _SHORTEST_LINE = 16
+_STRAYS = 1 / 256  # Of the elements. So few may just be sensitive ones, whose samples were small by luck.
+_SMALL_TERM = 32 * FP32_WORK  # Of the scale: the most that one more rounding of such a term does.
 _NUDGED_PAIRS = 2
 
 
@@ -92,10 +94,16 @@ def compare(results: Results, *, may_be_fine: bool) -> Seen:
     # Each step costs wide runs, and is taken only if some element needs it. In FP32, ties are the likeliest cause.
     if decides_in_fp32 and (gap.abs() > allowance()).any():
         by_ties = next(ties, by_ties)
+    apart_from_inputs = noise
     if (gap.abs() > allowance()).any() or _trend(results, unrounded, is_clean, least_gain):
-        noise = noise.hypot(results.conditioning(most))
+        noise = apart_from_inputs.hypot(results.conditioning(most))
     while (gap.abs() > (allowed := allowance())).any() and (more := next(ties, None)) is not None:
         by_ties = more
+    if not is_fine and 0 < (gap.abs() > allowed).sum() <= _STRAYS * counted.sum():
+        noise = apart_from_inputs.hypot(results.conditioning(most, thorough=True))
+        allowed = allowance()
+    if is_fine and (gap.abs() > allowed).any() and not stored.any() and _rounds_a_small_term(results, unrounded):
+        return compare(results, may_be_fine=False)
     if not is_fine:  # A constant that was rounded on the way gives a small gain.
         least_gain = max(least_gain, min(rms(noise / scale, counted) / 2.5, most / 4))
     least_gain += results.output.lineage.shared_error
@@ -184,6 +192,20 @@ def _computes_in_fp32(results: Results, gap: Tensor, stored: Tensor) -> bool:
     agree = computed & (gap.abs() <= stored + 4 * FP32_WORK * results.scale)
     # Even after several narrow roundings, most elements may be within the last one.
     return int(agree.sum()) >= (0.95 if stored.any() else 0.5) * int(computed.sum()) and int(agree.sum()) >= 8
+
+
+def _rounds_a_small_term(results: Results, gap: Tensor) -> bool:
+    """Whether most elements may agree to FP32 only because the narrow inputs have a small part in them.
+
+    So it is with a gradient in a weight. The usual gap is then more than a few roundings to FP32 all the same.
+    """
+
+    def usual(error: Tensor) -> float:
+        return float((error / results.scale)[results.counted].abs_().median())
+
+    if (most := hidden_unit(results.output)) <= FP32_WORK or usual(gap) <= 4 * unit(torch.float32):
+        return False
+    return usual(results.conditioning(most)) < min(_SMALL_TERM, 256 * usual(gap))
 
 
 def _allowed(gap: Tensor, noise: Tensor, counted: Tensor, is_fine: bool) -> Tensor:

@@ -83,7 +83,7 @@ class Results:
     wide: Tensor
     true: Tensor
     agree: bool = False  # The wide run is already known to be what the golden gave, as nearly as that can show.
-    _conditioning: dict[float, Tensor] = field(default_factory=dict)
+    _conditioning: dict[tuple[float, bool], Tensor] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -130,20 +130,20 @@ class Results:
         run = self.on_same_decisions if self.kernel.has_decisions else None
         return self.wide if run is None else self.wide + self.moves([run.outputs], self.wide)[0]
 
-    def conditioning(self, most: float = 1.0) -> Tensor:
+    def conditioning(self, most: float = 1.0, *, thorough: bool = False) -> Tensor:
         """What one more rounding of the inputs does: of each to its own dtype, or by the unit `most` if that is less.
 
         It is measured on the wide kernel, whose result is a function of the inputs alone. One sample may be small by
-        luck, so an output of few elements gets several.
+        luck, so an output of few elements gets several, as any does if `thorough`.
         """
-        if most not in self._conditioning:
+        if (most, thorough) not in self._conditioning:
             count = int(self.counted.count_nonzero())
-            seeds = range(1 if count >= 1 << 16 else 2 if count >= 64 else 6)
+            seeds = range(6 if thorough or count < 64 else 2 if count < 1 << 16 else 1)
             runs = (probe(partial(self.kernel.run_with_perturbed_inputs, most, seed)) for seed in seeds)
             start = self.wide if self.kernel.run().on_bits else self.wide_on_same_decisions
             moves = self.moves((run.outputs for run in runs if run), start)
-            self._conditioning[most] = self.allowance_for(moves)
-        return self._conditioning[most]
+            self._conditioning[most, thorough] = self.allowance_for(moves)
+        return self._conditioning[most, thorough]
 
 
 @dataclass
