@@ -110,10 +110,10 @@ class Strided(NamedTuple):
         stack = everywhere(self.memory, first.dtype, turned.shape, turned.strides)[places]
         return stack.transpose(0, *(order.index(axis) + 1 for axis in range(first.ndim)))
 
-    def scatter(self, tiles: Data | list[Data]) -> None:
-        first = self.first
+    def scatter(self, tiles: Data | list[Data], positions: slice) -> None:
+        first, tiles = self.first, tiles[positions]
         windows = everywhere(self.memory, first.dtype, first.shape, first.strides)
-        places = self.starts // first.itemsize
+        places = self.starts[positions] // first.itemsize
         for place, tile in zip(places, tiles, strict=True) if isinstance(tiles, list) else [(places, tiles)]:
             windows[place] = tile
 

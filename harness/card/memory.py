@@ -410,7 +410,7 @@ class View:
         """Store `data`. Undefined elements get the id of this store, so that a report can name it."""
         if machine.defer:
             return machine.defer(View.write, self, site, data, undef, store_id)
-        self._note_store("write", machine, site, data, undef)
+        self.log_store("write", machine, site, data, undef)
         self.data[...] = data
         if undef is not None or self.buffer.undef is not None:
             self._mark(undef, store_id)
@@ -418,7 +418,7 @@ class View:
     def add(self, machine: Accessor, site: Where, data: Data, undef: Data | None, store_id: int) -> None:
         if machine.defer:
             return machine.defer(View.add, self, site, data, undef, store_id)
-        self._note_store("add", machine, site, data, undef)
+        self.log_store("add", machine, site, data, undef)
         if dtype := machine.rounded_sums.get(site.loc):  # In a wide run, as the add before this one would have.
             self.data[...] = self.data.astype(NUMPY[dtype])
         before = self.origins()
@@ -426,7 +426,7 @@ class View:
         self.data[...] = self.data + data.astype(self.data.dtype)
         self._mark(undef, store_id)
 
-    def _note_store(self, kind: AccessKind, machine: Accessor, site: Where, data: Data, undef: Data | None) -> None:
+    def log_store(self, kind: AccessKind, machine: Accessor, site: Where, data: Data, undef: Data | None) -> None:
         agent, history = machine.agent, self.buffer.history
         assert history
         access = Access(kind, self, agent, site, machine.loops, self.writer is agent.task)

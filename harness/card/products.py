@@ -66,22 +66,32 @@ class _Step(NamedTuple):
 
 
 class _Run:
-    """Products that follow each other in a chain, and whose right operands are windows at even distances."""
+    """Products that follow each other in a chain, and whose right operands are windows at even distances.
 
-    def __init__(self, steps: Sequence[_Step], distance: int, dtype: type[np.floating[Any]]) -> None:
-        self._dtype, self._lefts, right = dtype, [each.left for each in steps], steps[0].right
+    A sum of integers is the same in any order. So if those windows adjoin, they make one deeper product.
+    """
+
+    def __init__(self, steps: Sequence[_Step], distance: int, dtype: Any) -> None:
+        self._lefts, right = [each.left for each in steps], steps[0].right
+        self._dtype, one = np.float64 if dtype is np.float64 else np.float32, _first(right)
+        self._is_one = dtype is np.int32 and distance == len(one) * one.strides[0]
         is_shared = all(isinstance(each, np.ndarray) and len(each) == 1 for each in self._lefts)
         self._shared_left = self._left_stack(slice(None)) if is_shared else None
         if isinstance(right, Lazy):
-            memory, starts, one = right.source
-            chain: Data = np.ndarray((len(steps), *one.shape), one.dtype, memory, starts[0], (distance, *one.strides))
+            memory, starts, _ = right.source
+            shape = (1, len(steps) * len(one), one.shape[1]) if self._is_one else (len(steps), *one.shape)
+            chain: Data = np.ndarray(shape, one.dtype, memory, starts[0], (distance, *one.strides))
             self._right: Data | Lazy = Lazy(Strided(memory, starts, chain), right.dtype)
         else:
-            self._right = (_packed(right, dtype) if len(right) == 1 else right)[:, None]
+            self._right = (_packed(right, self._dtype) if len(right) == 1 else right)[:, None]
 
     def _left_stack(self, part: slice) -> Data:
         lefts = [_some(each, part) for each in self._lefts]
-        stack = np.empty((max(map(len, lefts)), len(lefts), *lefts[0].shape[1:]), self._dtype)
+        size = max(map(len, lefts))
+        lefts = [each if len(each) == size else each.repeat(size, 0) for each in lefts]
+        if self._is_one:
+            return np.concatenate(lefts, 2).astype(self._dtype)[:, None]
+        stack = np.empty((size, len(lefts), *lefts[0].shape[1:]), self._dtype)
         for step, each in enumerate(lefts):
             stack[:, step] = each
         return stack
@@ -98,8 +108,9 @@ def _some(operand: Data | Lazy, part: slice) -> Data:
     return operand.source.one(part.start)[None] if part.stop == part.start + 1 else operand.source.gather(part)
 
 
-def _runs(steps: Sequence[_Step], dtype: type[np.floating[Any]]) -> Iterator[_Run]:
-    run, distance, longest = [steps[0]], 0, _MOST_CONVERTED // _first(steps[0].right).size
+def _runs(steps: Sequence[_Step], dtype: Any) -> Iterator[_Run]:
+    run, distance, one = [steps[0]], 0, _first(steps[0].right)
+    longest = min(_MOST_CONVERTED // one.size, _EXACT_DEPTH // len(one) if dtype is np.int32 else len(steps))
     for step in steps[1:]:
         gap = _distance(run[-1], step)
         if gap <= 0 or distance not in (0, gap) or len(run) >= longest:
@@ -153,7 +164,7 @@ class Accumulators(Varying):
 
     def _compute(self) -> Data:
         (*_, rows, columns), dtype = self.shape, self.dtype
-        runs = list(_runs(self.steps, np.float64 if dtype is np.float64 else np.float32))
+        runs = list(_runs(self.steps, dtype))
         work = _first(self.steps[0].right).size * len(self.steps) * (rows + _PACKING)  # Of one iteration.
         threads = self._threads if work * self._size >= _WORTH_A_THREAD else Threads(1)
         together = max(1, _WORTH_A_CALL * len(runs) // work)

@@ -26,10 +26,12 @@ from harness.card.machine import Machine, Submission
 from harness.card.memory import Access, AccessBatch, AccessKind, Buffer, History, View, Where
 from harness.card.races import NoRaces
 from harness.card.rings import heap_bytes
+from harness.card.threads import Threads
 from harness.card.values import Data, Extents, TileValue, embed
 from harness.ir.nodes import Loc
 
 _MOST_NOTES, _MOST_HELD_BYTES = 1 << 17, 128 << 20  # Of one batch.
+_PART_BYTES = 1 << 20  # Of the stores that one thread makes at a time.
 _LARGEST_PRIVATE = 1 << 20  # In bytes. No larger tensor is loaded whole.
 
 
@@ -371,7 +373,8 @@ class Speculation:
 
     def commit(self) -> None:
         machine, outside = self._machine, self._machine.loops
-        notes = [self._stores_in_turn(*each) for each in self._stores.items()]
+        apart = {buffer: stores for buffer, stores in self._stores.items() if self._are_apart(buffer, stores)}
+        notes = [self._stores_in_turn(*each, each[0] in apart) for each in self._stores.items()]
         notes += [self._reads_in_turn(*each) for each in self._reads.items() if self._checks]
         for item, *note in chain.from_iterable(notes):
             self._notes[item].append(tuple(note))
@@ -380,6 +383,27 @@ class Speculation:
             for _, call, arguments in sorted(own, key=itemgetter(0)) if notes else own:
                 call(machine, item, *arguments)
         machine.loops = outside
+        self._store_together(apart)
+
+    def _are_apart(self, buffer: Buffer, stores: list[_HeldStore]) -> bool:
+        """Whether their order cannot matter to what the buffer holds."""
+        if buffer in self._reads or buffer in self._added:
+            return False
+        accesses = [each.access for each in stores]
+        return all(isinstance(each.view, Windows) for each in accesses) and are_disjoint(_layouts(accesses))
+
+    def _store_together(self, stores: dict[Buffer, list[_HeldStore]]) -> None:
+        """Most of the time goes into the first touch of each page, which the run's threads share."""
+        parts: list[Callable[[], None]] = []
+        for held in chain.from_iterable(stores.values()):
+            assert isinstance(held.access.view, Windows)
+            where, step = held.access.view.source, max(1, _PART_BYTES // held.tiles[0].nbytes)
+            parts += [partial(where.scatter, held.tiles, slice(n, n + step)) for n in range(0, len(held.tiles), step)]
+        threads = self.threads if self._held_bytes > 2 * _PART_BYTES else Threads(1)
+        threads.map(lambda number: parts[number](), len(parts))
+        for buffer, each in stores.items():
+            for layout in _layouts([held.access for held in each]) if buffer.undef is not None else ():
+                buffer.define_each(*layout)
 
     def _reads_in_turn(self, buffer: Buffer, reads: list[_HeldAccess]) -> list[_Note]:
         """Logs the reads as one entry if it can, and gives what is left to do."""
@@ -390,26 +414,15 @@ class Speculation:
         first = min((read.items[0], read.number) for read in reads)
         return [(*first, _depend_on_order, (history,))] if history.unsteady else []
 
-    def _stores_in_turn(self, buffer: Buffer, stores: list[_HeldStore]) -> list[_Note]:
-        """Makes the stores at once if their order cannot matter, and gives what is left to do."""
+    def _stores_in_turn(self, buffer: Buffer, stores: list[_HeldStore], apart: bool) -> list[_Note]:
+        """Logs the stores as one entry if it can, and gives what is left to do. Those that are `apart` come later."""
         history, accesses = buffer.history, [each.access for each in stores]
-        windows = [each.view.source for each in accesses if isinstance(each.view, Windows)]
         assert history
-        if (
-            (self._tasks and self._checks)
-            or buffer in self._reads
-            or buffer in self._added
-            or len(windows) < len(stores)
-            or not are_disjoint(_layouts(accesses))
-            or (self._checks and not self._log_together("write", history, accesses))
-        ):
-            each = ((held, *pair) for held in stores for pair in zip(held.access.windows(), held.tiles, strict=True))
-            return [(item, held.access.number, _store, (held, view, tile)) for held, (item, view), tile in each]
-        for where, held in zip(windows, stores, strict=True):
-            where.scatter(held.tiles)
-        for layout in _layouts(accesses):
-            buffer.define_each(*layout)
-        return [(*max((each.items[-1], each.number) for each in accesses), _pass_on_order, (history,))]
+        if apart and not (self._checks and (self._tasks or not self._log_together("write", history, accesses))):
+            return [(*max((each.items[-1], each.number) for each in accesses), _pass_on_order, (history,))]
+        each = ((held, *pair) for held in stores for pair in zip(held.access.windows(), held.tiles, strict=True))
+        call = _log_store if apart else _store
+        return [(item, held.access.number, call, (held, view, tile)) for held, (item, view), tile in each]
 
     def _log_together(self, kind: AccessKind, history: History, accesses: list[_HeldAccess]) -> bool:
         first, task = self.agents[0], self.agents[0].task
@@ -448,6 +461,11 @@ def _pass_on_order(machine: Machine, _: int, history: History) -> None:
 def _store(machine: Machine, item: int, held: _HeldStore, view: View, tile: Data) -> None:
     machine.loops = _loops_of(held.access.loops, item)
     held.store(view, machine, held.access.site, tile, held.undef, held.store_id)
+
+
+def _log_store(machine: Machine, item: int, held: _HeldStore, view: View, tile: Data) -> None:
+    machine.loops = _loops_of(held.access.loops, item)
+    view.log_store("write", machine, held.access.site, tile, None)
 
 
 def _write_through_cache(machine: Machine, item: int, loops: Any, view: View, site: Where) -> None:

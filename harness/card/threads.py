@@ -25,7 +25,7 @@ class Threads:
 
     def map(self, work: Callable[[int], T], size: int) -> list[T]:
         """`work` of each number below `size`. This thread takes whatever the others have not started on."""
-        if min(self.count, size) == 1:
+        if min(self.count, size) <= 1:
             return list(map(work, range(size)))
         numbers, results = iter(range(size)), dict[int, T]()
 
