@@ -7,7 +7,6 @@ that the op gives for each iteration, or else `NotImplemented`, and then the op 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import repeat
@@ -17,7 +16,7 @@ import numpy as np
 
 from harness.card.memory import View
 from harness.card.undefined import OriginMap
-from harness.card.values import Data, Extents, Tracked, checked_box, corner, embed, everywhere
+from harness.card.values import Data, Extents, Tracked, corner, embed, everywhere
 
 _LARGEST_INDEX = 1 << 31  # The product of two smaller integers fits in an index array.
 
@@ -107,8 +106,9 @@ class Strided(NamedTuple):
             return stack
         order = sorted(range(first.ndim), key=lambda axis: -first.strides[axis])
         turned = first.transpose(order)
-        stack = everywhere(self.memory, first.dtype, turned.shape, turned.strides)[places]
-        return stack.transpose(0, *(order.index(axis) + 1 for axis in range(first.ndim)))
+        copies = everywhere(self.memory, first.dtype, turned.shape, turned.strides)[places]
+        restored: Data = copies.transpose(0, *(order.index(axis) + 1 for axis in range(first.ndim)))
+        return restored
 
     def scatter(self, tiles: Data | list[Data], positions: slice) -> None:
         first, tiles = self.first, tiles[positions]
@@ -345,19 +345,3 @@ def transposing(order: Sequence[int], transpose: Callable[[Any], Any]) -> Form:
         return turned
 
     return form
-
-
-def pasting(_: object, whole: Any, part: Any, at: Any) -> Any:
-    """For an op that writes a tile or an element into a small tile, at the same place in each iteration."""
-    is_small = type(whole) is np.ndarray or (type(whole) is Varying and whole.is_stacked)
-    if not is_small or type(at) is not tuple or (given := arrays([whole, part])) is None:
-        return NotImplemented
-    target, source = given
-    size = len(source if isinstance(part, Varying) else target)
-    shape, extents = target.shape[-len(at) :], source.shape[isinstance(part, Varying) :] or (1,) * len(at)
-    if size * math.prod(shape) * target.itemsize > _LARGEST_COPIED or Varying not in (type(whole), type(part)):
-        return NotImplemented
-    result = np.empty((size, *shape), target.dtype)
-    result[...] = target
-    result[(slice(None), *checked_box("the tile", at, extents, shape))] = source.reshape(-1, *extents)
-    return Varying(result)

@@ -31,7 +31,7 @@ from harness.card.values import Data, Extents, TileValue, embed
 from harness.ir.nodes import Loc
 
 _MOST_NOTES, _MOST_HELD_BYTES = 1 << 17, 128 << 20  # Of one batch.
-_PART_BYTES = 1 << 20  # Of the stores that one thread makes at a time.
+_WORTH_A_THREAD, _PART_BYTES = 4 << 20, 1 << 20  # Bytes of all the stores, and of those that a thread makes at a time.
 _LARGEST_PRIVATE = 1 << 20  # In bytes. No larger tensor is loaded whole.
 
 
@@ -399,7 +399,7 @@ class Speculation:
             assert isinstance(held.access.view, Windows)
             where, step = held.access.view.source, max(1, _PART_BYTES // held.tiles[0].nbytes)
             parts += [partial(where.scatter, held.tiles, slice(n, n + step)) for n in range(0, len(held.tiles), step)]
-        threads = self.threads if self._held_bytes > 2 * _PART_BYTES else Threads(1)
+        threads = self.threads if self._held_bytes > _WORTH_A_THREAD else Threads(1)
         threads.map(lambda number: parts[number](), len(parts))
         for buffer, each in stores.items():
             for layout in _layouts([held.access for held in each]) if buffer.undef is not None else ():

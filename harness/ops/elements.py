@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from harness.card.batch import Varying, pasting
+from harness.card.batch import Varying
 from harness.card.machine import Machine
 from harness.card.memory import View
+from harness.card.patches import pasting
 from harness.card.speculation import Speculation
 from harness.card.values import (
     NUMPY,

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from harness.card.batch import Padded, on_stack, pasting
+from harness.card.batch import Padded, on_stack
 from harness.card.machine import Machine
 from harness.card.memory import View
+from harness.card.patches import pasting
 from harness.card.speculation import Speculation
 from harness.card.values import (
     Data,

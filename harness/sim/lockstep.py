@@ -14,8 +14,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from harness.card.batch import Indices, Lazy, Padded, Varying, Windows, column, indices, joined, varying
+from harness.card.batch import Indices, Lazy, Padded, Varying, Windows, column, indices, varying
 from harness.card.machine import Machine, Submission
+from harness.card.patches import Patched, joined
 from harness.card.products import Accumulators
 from harness.card.speculation import Group, LoopStack, PendingArray, PrivateTensor, Speculation, Unbatchable
 from harness.card.undefined import Origins
@@ -25,7 +26,7 @@ from harness.ir import nodes
 from harness.ir.nodes import Body, Const, Function, Stmt, Var
 from harness.ir.op import Unit
 
-_VARYING = frozenset((Varying, Indices, Lazy, Padded, Windows, Accumulators, PendingArray))
+_VARYING = frozenset((Varying, Indices, Lazy, Padded, Patched, Windows, Accumulators, PendingArray))
 
 # Rough costs in microseconds, which decide only whether a batch is tried and kept on with.
 OP_COST, _SPLIT_COST, _GREATEST_LOSS = 5, 40, 1500
@@ -216,7 +217,7 @@ class BatchFrame(dict[Any, Any]):
         self._assigned |= assigned
         for var in assigned:
             with suppress(KeyError):  # Some iterations have no value for it, so a later use raises too.
-                self[var] = joined([(positions, frame[var]) for positions, frame in parts], self._size)
+                self[var] = joined([(positions, frame[var]) for positions, frame in parts], whole.items)
 
     def _allocate(self, stmt: nodes.Allocate) -> PrivateTensor:
         shape = self[stmt.shape]

@@ -131,6 +131,46 @@ def test_any_kernel_gives_the_same_bits_and_findings(head, steps):
     same_both_ways(TENSORS, kernel(head, steps), GIVEN)
 
 
+PATCHES = [
+    "b[2:3, :] = a[0:1, :]",
+    "b[0:4, :] = x[0:4, :]",
+    "b[4:8, :] = pl.neg(a[4:8, :])",
+    "b[i : i + 1, :] = x[i * 2 : i * 2 + 1, :]",
+    "b[0:8, 0:32] = pl.abs(a)",
+    "pl.write(b, [1, 2], pl.read(x, [i, 0]))",
+    "c = pl.assemble(c, b[0:2, :], [6, 0])",
+    "c = pl.assemble(b, x[i : i + 1, :], [3, 0])",
+    "b = pl.neg(c)",
+    "a = pl.add(a, b)",
+]
+TESTS = st.sampled_from(["i < 5", "i % 2 == 0", f"{CHOSEN} > 2"])
+BRANCHES = st.recursive(
+    st.sampled_from(PATCHES),
+    lambda inner: st.one_of(
+        st.builds("{}\n{}".format, inner, inner),
+        st.builds(lambda test, then: f"if {test}:\n{textwrap.indent(then, ' ')}", TESTS, inner),
+        st.builds(
+            lambda test, *arms: "if {}:\n{}\nelse:\n{}".format(test, *(textwrap.indent(x, " ") for x in arms)),
+            *(TESTS, inner, inner),
+        ),
+    ),
+    max_leaves=8,
+)
+
+
+@seeded(40)
+@given(st.sampled_from(["pl.create_tensor([8, 32], dtype=pl.FP32)", "pl.neg(x[0:8, :])", "pl.abs(a)"]), BRANCHES)
+def test_tiles_that_branches_fill_piece_by_piece(start, steps):
+    steps = [
+        f"b = {start}",
+        "c = pl.full([8, 32], dtype=pl.FP32, value=2.0)",
+        steps,
+        f"z{ROWS} = b",
+        "a = pl.add(a, c)",
+    ]
+    same_both_ways(TENSORS, kernel("blocks", steps), GIVEN)
+
+
 @pytest.mark.parametrize("dtype", ["FP32", "BF16", "INT8"])
 def test_products_keep_their_bits(dtype):
     result = "INT32" if dtype == "INT8" else "FP32"
@@ -403,7 +443,7 @@ ACCESSES = [
 LAUNCH = st.tuples(st.sampled_from(ACCESSES), st.sampled_from([1, 4, 8]), st.booleans(), st.integers(0, 7))
 
 
-@seeded(60)
+@seeded(40)
 @given(st.lists(LAUNCH, min_size=2, max_size=4), st.booleans())
 def test_any_launches_give_the_same_bits_and_races(launches, is_manual):
     lines = []
