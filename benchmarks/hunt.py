@@ -102,7 +102,8 @@ def main() -> int:
             }
             for kernel, code in refused.items():
                 theirs = "fails on it too" if launch([kernel], real)[0] is None else "RUNS it"
-                tally[family, f"we report {code}, and the toolchain {theirs}"] += 1
+                tally[family, words := f"we report {code}, and the toolchain {theirs}"] += 1
+                print(f"{family} {kernel.seed}: {words}", flush=True)
             for kernel, (theirs, errors) in real_results([each for each in ours if each not in refused], real).items():
                 words = outcome(kernel, *ours[kernel], theirs)
                 tally[family, words] += 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 from harness.core.dtypes import DataType
 from harness.core.finding import Finding, Related
+from harness.ir.enums import ParamDirection
 from harness.ir.flow import Flow, flow_of
 from harness.ir.nodes import (
     Apply,
@@ -21,8 +23,10 @@ from harness.ir.nodes import (
     For,
     Function,
     If,
+    Launch,
     Mark,
     Naming,
+    Part,
     Program,
     Return,
     RuntimeScope,
@@ -32,7 +36,7 @@ from harness.ir.nodes import (
 )
 from harness.ir.op import Trait, Unit
 from harness.ir.types import ScalarType, TensorType
-from harness.ir.walk import applied, bodies, chips, functions, launches, walk
+from harness.ir.walk import applied, bodies, chips, definitions, functions, launches, walk
 from harness.passes.kernels import is_unrolled
 
 
@@ -54,6 +58,7 @@ def lost_statements(program: Program) -> dict[Stmt, Lost]:
     for entry in (chip.entry for chip in chips(program)):
         flow, given = flow_of(entry), {param.var for param in entry.params}
         found.update([*_jumps(entry.body, "an orchestrator"), *_early_returns(entry), *_loops_of_orchestrator(entry)])
+        in_place = set(_updated_in_place(entry))
         for part in dict.fromkeys(part for launch in launches(entry.body) for part in launch.parts):
             pairs = list(zip(part.kernel.params, part.args, strict=True))
             found.update(_early_returns(part.kernel))
@@ -61,7 +66,8 @@ def lost_statements(program: Program) -> dict[Stmt, Lost]:
                 for function in functions(part.kernel):
                     found.update(_jumps(function.body, "a pl.at or pl.spmd block"))
             for param, arg in pairs:
-                if any(root in given or flow.alias(root) for root in flow.roots(arg, through_views=False)):
+                is_seen = any(root in given or flow.alias(root) for root in flow.roots(arg, through_views=False))
+                if is_seen and (part.kernel, param.var) not in in_place:
                     found.update(_stores_to_loaded(part.kernel, param.var))
     return found
 
@@ -152,6 +158,41 @@ def _without_tests(body: Body) -> Body:
     if len(body) == 1 and isinstance(scope := body[0], RuntimeScope):
         return (replace(scope, body=_without_tests(scope.body)),)
     return tuple(stmt for stmt in body if not _is_loop_test(stmt))
+
+
+def _updated_in_place(entry: Function) -> Iterator[tuple[Function, Var]]:
+    """The blocks whose new buffer the compiler merges with the tensor, as their loop hands it straight back to them."""
+    flow = flow_of(entry)
+    for loop in walk(entry.body):
+        if not isinstance(loop, For) or is_unrolled(loop):
+            continue
+        direct = (each for each in _unscoped(loop.body) if isinstance(each, Launch))
+        blocks = {part for each in direct if each.blocks is None and not each.submitted for part in each.parts}
+        made = {var for stmt in walk(loop.body) for var in definitions(stmt)}
+        writers: dict[Expr[Any], list[tuple[Part, Var, bool]]] = defaultdict(list)
+        for part in (part for launch in launches(loop.body) for part in launch.parts):
+            for param, arg in zip(part.kernel.params, part.args, strict=True):
+                for root in flow.roots(arg, through_views=False) if param.direction is not ParamDirection.In else ():
+                    writers[root].append((part, param.var, param.var is arg))
+        for buffer, ((part, tensor, is_block), *others) in writers.items():
+            if is_block and part in blocks and not others and buffer not in made and _keeps_name(part.kernel, tensor):
+                yield part.kernel, tensor
+
+
+def _unscoped(body: Body) -> Body:
+    """Without the scope that `add_scopes` has put around it, which has no line of its own."""
+    match body:
+        case [RuntimeScope(body=[first, *_]) as scope] if scope.loc == first.loc:
+            return scope.body
+    return body
+
+
+def _keeps_name(kernel: Function, tensor: Var) -> bool:
+    """Whether each write to the tensor is an assignment to its own name."""
+    roots = flow_of(kernel).roots
+    applies = (each for each in walk(kernel.body) if isinstance(each, Apply))
+    writes = (stmt for stmt in applies if any(tensor in roots(each) for each in stmt.effects.writes))
+    return all(stmt.tensor_level and all(each.name == tensor.name for each in stmt.results) for stmt in writes)
 
 
 def _stores_to_loaded(kernel: Function, tensor: Var) -> Found:

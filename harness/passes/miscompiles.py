@@ -229,19 +229,24 @@ class _Analysis:
             is_rolled = isinstance(stmt, While) or (isinstance(stmt, For) and not is_unrolled(stmt))
             before = body[position - 1] if position else None
             own = before.targets if is_rolled and isinstance(before, Copy) and before.loc == stmt.loc else ()
-            for inner in bodies(stmt):
+            for inner in (each for each in bodies(stmt) if each is not self._dropped_arm(stmt)):
                 self.single_iterations(
                     inner, flow, carried | {var for var in own if not isinstance(var.type, TensorType)}
                 )
             for part in stmt.parts if isinstance(stmt, Launch) else ():
                 self.single_iterations(part.kernel.body, flow_of(part.kernel), carried)
 
+    def _dropped_arm(self, stmt: Stmt) -> Body | None:
+        if isinstance(stmt, If) and len(taken := set(self.decided.get(stmt, {}).values())) == 1:
+            return stmt.otherwise if True in taken else stmt.then
+        return None
+
     def _reads(self, loop: Stmt, var: Var, flow: Flow) -> bool:
         """Whether it reads the variable by its own name, in code that the compiler keeps."""
         dropped: set[Stmt] = set()
         for stmt in walk([loop]):
-            if isinstance(stmt, If) and len(arms := set(self.decided.get(stmt, {}).values())) == 1:
-                dropped.update([stmt], walk(stmt.otherwise if True in arms else stmt.then))
+            if (arm := self._dropped_arm(stmt)) is not None:
+                dropped.update([stmt], walk(arm))
         inside = set(walk([loop])) - dropped
         users = flow.dependents(var, lambda each: _operator(source := flow.source(each)) and source in inside)
         lines = range(loop.loc.line, loop.loc.syntax.end_line + 1) if isinstance(loop.loc, Span) else ()

@@ -50,3 +50,14 @@ def test_a_pipeline_that_runs_its_stages_once_has_constant_indices(tmp_path):
 
 def test_a_constant_of_one_unrolled_iteration_is_not_blamed_in_the_next(tmp_path):
     assert not simulate("orchestrator", 421, tmp_path)[1]
+
+
+@pytest.mark.parametrize(
+    ("family", "seed", "codes"),
+    [
+        ("tiles", 24, {"syntax.self-copy"}),
+        ("orchestrator", 20120, set()),  # Its loop of one iteration is in an arm that the compiler drops.
+    ],
+)
+def test_what_the_compiler_fails_on(family, seed, codes, tmp_path):
+    assert {code for code in simulate(family, seed, tmp_path)[1] if code.startswith("syntax")} == codes
