@@ -11,7 +11,7 @@ from harness.costs import timing
 from harness.costs.counts import CUBE, NANOSECONDS, READ, VECTOR, WRITTEN, Cost, KernelCost, keep_peaks, largest
 from harness.costs.hints import hints
 from harness.costs.recorder import WorkRecorder
-from harness.costs.workload import Block, Step, Workload
+from harness.costs.workload import Block, Workload, WorkStep
 from harness.ir.arch import ARCHITECTURES, Speeds
 from harness.ir.nodes import Program
 from harness.ir.rewrite import inlined, with_body
@@ -98,7 +98,7 @@ class Meter(WorkRecorder):
         return kernels
 
 
-def _measure(step: Step) -> str | None:
+def _measure(step: WorkStep) -> str | None:
     if step.activity in ("load", "store", "element"):
         return WRITTEN if step.writes else READ
     return {"cube": CUBE, "vector": VECTOR}.get(step.activity)

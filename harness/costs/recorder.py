@@ -16,7 +16,7 @@ from harness.card.memory import Access, View
 from harness.card.values import NUMPY, Partial
 from harness.checks.tiles import Placed, is_tile, operands
 from harness.core.dtypes import DataType
-from harness.costs.workload import L2_LINE, Activity, Block, KernelLoop, Launched, Node, Side, Step, Tally, Workload
+from harness.costs.workload import L2_LINE, Activity, Block, KernelLoop, Launched, Node, Side, Tally, Workload, WorkStep
 from harness.ir import placement
 from harness.ir.enums import ForKind, FunctionType, MemorySpace
 from harness.ir.nodes import Apply, Body, Call, Const, For, Function, Lanes, Launch, Program, Var, While
@@ -35,11 +35,11 @@ Window = tuple[int, int, tuple[int, ...], tuple[int, ...], int, bool]
 class _Statement(NamedTuple):
     """What is known of a statement before the run."""
 
-    own: Step | None  # Its arithmetic.
-    scalar: Step  # The scalar ops that lead up to it, such as those for its addresses.
-    load: Step
-    store: Step
-    crossing: tuple[Step, int] | None  # With the bytes that cross.
+    own: WorkStep | None  # Its arithmetic.
+    scalar: WorkStep  # The scalar ops that lead up to it, such as those for its addresses.
+    load: WorkStep
+    store: WorkStep
+    crossing: tuple[WorkStep, int] | None  # With the bytes that cross.
     halved_axis: int | None  # Each lane does half of it on a card, and all of it here.
     factors: tuple[int, int]  # Where a product's operands are among its inputs.
     steers: bool
@@ -126,9 +126,9 @@ class _StepFinder:
     def _describe(self, stmt: Apply, loop: KernelLoop, halved: int | None, shared_by: int) -> _Statement:
         unit, side, signal = stmt.op.unit, self._side(stmt), stmt.effects.signal
 
-        def step(activity: Activity, side: Side = side, writes: bool = False) -> Step:
+        def step(activity: Activity, side: Side = side, writes: bool = False) -> WorkStep:
             share = shared_by if side == "vector" else 1
-            return Step(stmt.loc.file, stmt.loc.line, activity, side, loop, writes, share, id(stmt))
+            return WorkStep(stmt.loc.file, stmt.loc.line, activity, side, loop, writes, share, id(stmt))
 
         activities: dict[Unit, Activity] = {Unit.CUBE: "cube", Unit.VECTOR: "vector"}
         own = step("barrier") if isinstance(signal, Barrier) else step(activities[unit]) if unit in activities else None
@@ -183,7 +183,7 @@ class _OpenBlock:
         self.tallies: dict[tuple[int, int, int], list[Any]] = {}
         self.phases: dict[object, int] = defaultdict(int)  # The barriers that each of its cores has passed.
 
-    def add(self, step: Step, run: RunView, amount: int = 0, units: int = 0, left: int = 0, right: int = 0) -> None:
+    def add(self, step: WorkStep, run: RunView, amount: int = 0, units: int = 0, left: int = 0, right: int = 0) -> None:
         key = id(step), self.phases[run.core] if self.phases else 0, run.lane if step.side == "vector" else 0
         if (tally := self.tallies.get(key)) is None:
             self.tallies[key] = [step, 1, amount, units, left, right]
@@ -220,7 +220,7 @@ class WorkRecorder(Listener):
         self._known_blocks: dict[object, Block] = {}
         self._scalars = 0  # Ops since the last statement that has steps.
         self._accesses: list[Access] = []  # Of the statement that is running.
-        self._inputs_read: dict[int, tuple[Step, set[Window]]] = {}
+        self._inputs_read: dict[int, tuple[WorkStep, set[Window]]] = {}
         self.footprints: dict[int, set[Window] | None] = {}  # By node. None if there was too much to keep.
 
     def submitted(self, task: Task) -> None:
@@ -303,7 +303,7 @@ class WorkRecorder(Listener):
         block.add(known.own, self._run, elements, rows * _up(elements // rows * width, VECTOR_WIDTH))
 
     def _product(
-        self, block: _OpenBlock, step: Step, stmt: Apply, left: tuple[int, ...], right: tuple[int, ...]
+        self, block: _OpenBlock, step: WorkStep, stmt: Apply, left: tuple[int, ...], right: tuple[int, ...]
     ) -> None:
         batches, (m, k), n = math.prod(np.broadcast_shapes(left[:-2], right[:-2])), left[-2:], right[-1]
         width = max(1, stmt.operand(OperandRole.LEFT).type.dtype.get_bit() // 8)

@@ -33,7 +33,7 @@ class KernelLoop(NamedTuple):
         return (*self.outer.nest, self) if self.outer else (self,)
 
 
-class Step(NamedTuple):
+class WorkStep(NamedTuple):
     """One thing that a statement of a kernel does."""
 
     file: str
@@ -49,7 +49,7 @@ class Step(NamedTuple):
 class Tally(NamedTuple):
     """How much of a step one core of one block did between two barriers."""
 
-    step: Step
+    step: WorkStep
     phase: int
     lane: int
     calls: int
@@ -91,7 +91,9 @@ class Workload:
     nodes: list[Node] = field(default_factory=list)  # In the order of submission.
     blocks: dict[int, list[Block]] = field(default_factory=dict)  # By node. Equal blocks are one object.
     orchestrator: Block = ()
-    distinct_bytes: Counter[Step] = field(default_factory=Counter)  # Of the inputs that a load reads, each window once.
+    distinct_bytes: Counter[WorkStep] = field(
+        default_factory=Counter
+    )  # Of the inputs that a load reads, each window once.
     steering: int = 0  # A checksum of the tensor data that became scalars or indices.
 
     def distinct_blocks(self, kernel: int | None = None) -> list[tuple[Block, int]]:

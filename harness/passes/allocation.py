@@ -15,7 +15,7 @@ from typing import Any
 from harness.checks.tiles import is_tile
 from harness.ir.nodes import Apply, Copy, For, If, Loc, Var, While
 from harness.ir.walk import trip_count
-from harness.passes.expansion import Expansion, Slot, Step, TileKind, TileOrigin, nested
+from harness.passes.expansion import ExpandedStep, Expansion, Slot, TileKind, TileOrigin, nested
 
 COMPUTED, VIEW, WINDOW, ASSEMBLED, UPDATED, ALIAS, CARRIED, RESULT, MERGED = TileKind
 
@@ -33,7 +33,7 @@ class _Life:
 
 
 @dataclass(eq=False)
-class _Group:
+class _BufferGroup:
     """The tiles that have one buffer before any is reused."""
 
     buffer: int
@@ -43,7 +43,7 @@ class _Group:
     stages: dict[int, int] = field(default_factory=dict)
     avoids: set[int] = field(default_factory=set)  # The buffers of operands that its ops cannot work in.
 
-    def may_share(self, other: _Group) -> bool:
+    def may_share(self, other: _BufferGroup) -> bool:
         if self.buffer in other.avoids or other.buffer in self.avoids:
             return False
         if any(other.stages.get(pipeline, stage) != stage for pipeline, stage in self.stages.items()):
@@ -54,11 +54,11 @@ class _Group:
         return len(apart) < len(self.lives) * len(other.lives) and not any(a.overlaps(b) for a, b in apart)
 
 
-def _tile_slots(step: Step) -> list[Slot]:
+def _tile_slots(step: ExpandedStep) -> list[Slot]:
     return [slot for slot in step.slots if is_tile(slot.result)]
 
 
-def _overwritten_too_soon(step: Step, result: Var) -> list[Var]:
+def _overwritten_too_soon(step: ExpandedStep, result: Var) -> list[Var]:
     """The operands whose buffers an op's result may not take."""
     in_place = isinstance(step.stmt, Apply) and step.stmt.op.in_place
     return [each for each in step.operands if is_tile(each) and (each.type.nbytes < result.type.nbytes or not in_place)]
@@ -145,14 +145,14 @@ class Allocation:
         moved.update({tile: buffer} if succeeds else {})
         return succeeds
 
-    def _is_free(self, buffer: int, step: Step) -> bool:
+    def _is_free(self, buffer: int, step: ExpandedStep) -> bool:
         """Whether nothing mentions the buffer from after `step` to the end of its innermost loop."""
         stmt = step.stmt
         if isinstance(stmt, Apply) and not stmt.op.in_place and buffer in map(self._buffers.get, step.operands):
             return False
         return buffer not in map(self._buffers.get, self._mentioned_after(step))
 
-    def _mentioned_after(self, step: Step) -> Iterator[Any]:
+    def _mentioned_after(self, step: ExpandedStep) -> Iterator[Any]:
         parent, number = self._places.get(step, (None, 0))
         block = parent.blocks[number] if parent else [each for each in self._steps if each not in self._places]
         for later in nested(block[block.index(step) + 1 :]):
@@ -161,7 +161,7 @@ class Allocation:
             yield from (slot.values[number] for slot in parent.slots)
             yield from () if isinstance(parent.stmt, For) else self._mentioned_after(parent)
 
-    def _measure(self, block: list[Step], clock: Iterator[int], loops: list[tuple[int, list[_Life]]]) -> None:
+    def _measure(self, block: list[ExpandedStep], clock: Iterator[int], loops: list[tuple[int, list[_Life]]]) -> None:
         """`loops` has the start of each open loop, and the tiles from before it that it uses."""
         for step in block:
             now, slots = next(clock), _tile_slots(step)
@@ -198,19 +198,19 @@ class Allocation:
 
     def _reuse(self, is_reused: Callable[[Var], bool]) -> None:
         """Largest first, each group goes into the first buffer that it may share with all that are there."""
-        groups: dict[int, _Group] = {}
+        groups: dict[int, _BufferGroup] = {}
         kept_apart = {self._buffers[tile] for tile in self._lives if not is_reused(tile)}
         for tile, life in self._lives.items():
             buffer, step = self._buffers[tile], self._tiles[tile].step
             if buffer not in kept_apart:
-                group = groups.setdefault(buffer, _Group(buffer, tile.type.nbytes))
+                group = groups.setdefault(buffer, _BufferGroup(buffer, tile.type.nbytes))
                 group.lives.append(life)
                 group.end = max(group.end, life.end)
                 if step and not step.is_alias:
                     group.stages = group.stages or dict(step.stages)
                     if self._tiles[tile].kind is COMPUTED:
                         group.avoids.update(self._buffers[each] for each in _overwritten_too_soon(step, tile))
-        regions: dict[int, list[_Group]] = defaultdict(list)
+        regions: dict[int, list[_BufferGroup]] = defaultdict(list)
         taken: dict[int, int] = {}
         for group in sorted(groups.values(), key=lambda each: -each.size):
             free = (buffer for buffer, members in regions.items() if all(map(group.may_share, reversed(members))))
@@ -218,7 +218,7 @@ class Allocation:
             regions[buffer].append(group)
         self._buffers |= {tile: taken.get(self._buffers[tile], self._buffers[tile]) for tile in self._lives}
 
-    def _reconcile(self, block: list[Step]) -> None:
+    def _reconcile(self, block: list[ExpandedStep]) -> None:
         """End a loop's body, and a branch's second arm, with a copy of each value that lies elsewhere."""
         for step in (each for each in block if each.blocks):
             for steps in step.blocks:
@@ -229,7 +229,7 @@ class Allocation:
                     assert isinstance(last, Var)
                     slot.values[-1] = moved = replace(last, name=slot.result.name)
                     self.moves.append(move := Copy(step.stmt.loc, (moved,), (last,)))
-                    step.blocks[-1].append(Step(move, [last]))
+                    step.blocks[-1].append(ExpandedStep(move, [last]))
                     self._tiles[moved] = TileOrigin(COMPUTED, step.blocks[-1][-1], slot=slot)
                     self._buffers[moved] = self._buffers[home]
                 if slot.carried and not self._is_carried(home):

@@ -55,17 +55,17 @@ class Slot:
 
 
 @dataclass(eq=False)
-class Step:
+class ExpandedStep:
     stmt: Stmt  # The bodies that it has are replaced by `blocks`.
     operands: list[Var]
     stages: tuple[tuple[int, int], ...] = ()  # For each pipeline around it, innermost first: a number, and the stage.
-    blocks: list[list[Step]] = field(default_factory=list)
+    blocks: list[list[ExpandedStep]] = field(default_factory=list)
     slots: list[Slot] = field(default_factory=list)
     reads: Collection[Var] = ()  # Tensors in global memory.
     writes: Collection[Var] = ()
     is_alias: bool = False
 
-    def nested(self) -> Iterator[Step]:
+    def nested(self) -> Iterator[ExpandedStep]:
         yield self
         for block in self.blocks:
             yield from nested(block)
@@ -77,14 +77,14 @@ class Step:
         return [*definitions(self.stmt), *(each for slot in self.slots for each in (slot.carried, slot.result) if each)]
 
 
-def nested(block: list[Step]) -> Iterator[Step]:
+def nested(block: list[ExpandedStep]) -> Iterator[ExpandedStep]:
     return (each for step in block for each in step.nested())
 
 
 @dataclass(eq=False)
 class TileOrigin:
     kind: TileKind
-    step: Step | None = None  # None for a parameter.
+    step: ExpandedStep | None = None  # None for a parameter.
     source: Any = None
     slot: Slot | None = None
 
@@ -104,13 +104,13 @@ class Expansion:
         self._handed_on: list[Expr[Any]] = []  # From one stage of a pipeline to the next.
         self._stages: tuple[tuple[int, int], ...] = ()
         self._pipelines = count()
-        self._out: list[Step] = []
+        self._out: list[ExpandedStep] = []
         self._block(kernel.body)
         self.steps = self._out
         self._drop_unused_results()
 
-    def _emit(self, stmt: Stmt) -> Step:
-        self._out.append(step := Step(stmt, uses(stmt), self._stages))
+    def _emit(self, stmt: Stmt) -> ExpandedStep:
+        self._out.append(step := ExpandedStep(stmt, uses(stmt), self._stages))
         return step
 
     def _value(self, value: Any) -> Any:
@@ -153,7 +153,7 @@ class Expansion:
                 case _:
                     self._simple(stmt)
 
-    def _inner(self, body: Body) -> list[Step]:
+    def _inner(self, body: Body) -> list[ExpandedStep]:
         outer, self._out = self._out, []
         self._block(body)
         inner, self._out = self._out, outer
@@ -215,7 +215,7 @@ class Expansion:
     def _is_constant(self, value: Any) -> bool:
         return isinstance(value, Const) or value in self._constants
 
-    def _origin(self, written: Stmt, step: Step) -> TileOrigin:
+    def _origin(self, written: Stmt, step: ExpandedStep) -> TileOrigin:
         if not isinstance(stmt := step.stmt, Apply):
             return TileOrigin(TileKind.COMPUTED, step)
         if is_tile(target := stmt.operand(OperandRole.TARGET)):
@@ -408,7 +408,7 @@ def _is_dropped(stmt: Stmt) -> bool:
     return loc.syntax.kind == "Call" and not line_of(*loc).encode()[: loc.syntax.offset].strip()
 
 
-def _priority(step: Step, stages: dict[Any, Any]) -> tuple[Any, ...]:
+def _priority(step: ExpandedStep, stages: dict[Any, Any]) -> tuple[Any, ...]:
     """Scalars come first, then loads. The rest goes by stage, with a stage's stores last."""
     stmt, given = step.stmt, step.given()
     if step.blocks:
@@ -422,15 +422,17 @@ def _priority(step: Step, stages: dict[Any, Any]) -> tuple[Any, ...]:
     return 2, next((stages[each] for each in taken if each in stages), ()), is_store
 
 
-def reordered(block: list[Step], kept: Collection[tuple[Step, Step]] = ()) -> list[Step]:
+def reordered(
+    block: list[ExpandedStep], kept: Collection[tuple[ExpandedStep, ExpandedStep]] = ()
+) -> list[ExpandedStep]:
     """A block of a pipeline, in the compiler's order. `kept` are pairs that stay in order all the same.
 
     The compiler orders statements only by their variables, so a store orders nothing unless its result is assigned.
     """
     made = (step for step in block if not (step.is_alias or step.blocks))
     stages = {tile: step.stages for step in made for tile in step.given() if is_tile(tile)}
-    makers: dict[Any, Step] = {}
-    waits: dict[Step, set[Step]] = {}
+    makers: dict[Any, ExpandedStep] = {}
+    waits: dict[ExpandedStep, set[ExpandedStep]] = {}
     for step in block:
         inside = list(step.nested())
         taken = (each for inner in inside for each in (*inner.taken(), *inner.reads, *inner.writes))
@@ -439,7 +441,7 @@ def reordered(block: list[Step], kept: Collection[tuple[Step, Step]] = ()) -> li
             waits[step] = set(block[:-1])
         for inner in inside:
             makers.update(dict.fromkeys([*inner.given(), *(() if _is_dropped(inner.stmt) else inner.writes)], step))
-    followers: dict[Step, list[Step]] = {step: [] for step in block}
+    followers: dict[ExpandedStep, list[ExpandedStep]] = {step: [] for step in block}
     for earlier, later in kept:
         waits[later].add(earlier)
     for step in block:

@@ -42,7 +42,7 @@ from harness.ir.walk import BODIES, functions, kernels, trip_count, uses, walk
 from harness.ops import dialect
 from harness.ops.builder import Builder
 from harness.passes.allocation import Allocation
-from harness.passes.expansion import Expansion, Slot, Step, TileKind, nested, reordered
+from harness.passes.expansion import ExpandedStep, Expansion, Slot, TileKind, nested, reordered
 
 _WRITTEN = TileKind.COMPUTED, TileKind.ASSEMBLED
 _VIEWS = TileKind.VIEW, TileKind.WINDOW
@@ -102,15 +102,17 @@ class _CompiledKernel:
         self._builder, placed = Builder(arch, dialect(), in_kernel=True), Placed(kernel, arch)
         self._code = code = Expansion(kernel, self._builder, sampled=sampled)
         self._severity: Severity = "error" if _is_foreseeable(placed) else "warning"
-        self._swaps: dict[Step, list[tuple[Step, Step, Finding]]] = {}  # By the first step of their block.
-        self._as_written: dict[Step, list[Step]] = {}
+        self._swaps: dict[
+            ExpandedStep, list[tuple[ExpandedStep, ExpandedStep, Finding]]
+        ] = {}  # By the first step of their block.
+        self._as_written: dict[ExpandedStep, list[ExpandedStep]] = {}
         self._reorder(code.steps, False)
         elsewhere = {placed.made[tile].loc for tile in placed.made if placed.space(tile) is not MemorySpace.Vec}
         self._allocation = Allocation(code, lambda tile: self._is_in_vec(tile, elsewhere))
         self._moves = set(self._allocation.moves)
         self._addresses = {tile: self._allocation.address(tile) for tile in code.tiles}
-        self._misread: dict[tuple[Step, Var], frozenset[Finding]] = {}
-        self._ahead: set[Step] = set()  # Windows that miss what their loop does to their source.
+        self._misread: dict[tuple[ExpandedStep, Var], frozenset[Finding]] = {}
+        self._ahead: set[ExpandedStep] = set()  # Windows that miss what their loop does to their source.
         self._trace(code.steps, {})
 
     def _is_in_vec(self, tile: Var, elsewhere: set[Loc]) -> bool:
@@ -131,7 +133,7 @@ class _CompiledKernel:
             problem = f"PyPTO ends this block with a copy of {name!r} onto itself, which its code generator refuses"
             yield move.loc.finding("syntax.self-copy", problem, self._severity, cure=_COPY, recoverable=True)
 
-    def _reorder(self, block: list[Step], in_pipeline: bool) -> None:
+    def _reorder(self, block: list[ExpandedStep], in_pipeline: bool) -> None:
         for step in block:
             for inner in step.blocks:
                 self._reorder(inner, in_pipeline or getattr(step.stmt, "kind", None) is ForKind.Pipeline)
@@ -150,7 +152,7 @@ class _CompiledKernel:
             if tensor in (*passed.reads, *passed.writes) and tensor in (*moved.reads, *moved.writes)
         ]
 
-    def _trace(self, block: list[Step], state: _State) -> None:
+    def _trace(self, block: list[ExpandedStep], state: _State) -> None:
         """Follow which tiles are in their buffers, and note each read of one that may not be."""
         for step in block:
             if isinstance(step.stmt, If):
@@ -161,7 +163,7 @@ class _CompiledKernel:
             else:
                 self._trace_step(step, state)
 
-    def _through(self, step: Step, number: int, state: _State) -> _State:
+    def _through(self, step: ExpandedStep, number: int, state: _State) -> _State:
         self._trace(step.blocks[number], state)
         slots = [slot for slot in step.slots if is_tile(slot.result)]
         handed = {
@@ -170,7 +172,7 @@ class _CompiledKernel:
         }
         return state | handed
 
-    def _trace_loop(self, loop: Step, state: _State) -> None:
+    def _trace_loop(self, loop: ExpandedStep, state: _State) -> None:
         slots = [slot for slot in loop.slots if is_tile(slot.result)]
         state.update({slot.carried: state.get(slot.first, _INTACT) for slot in slots})
         taken = {each for step in loop.nested() for each in step.taken()} & state.keys()
@@ -185,7 +187,7 @@ class _CompiledKernel:
         for slot in slots:
             state[slot.result] = state[slot.values[0] if trips == 1 else slot.carried]
 
-    def _windows_ahead(self, loop: Step) -> Iterator[tuple[Step, Var]]:
+    def _windows_ahead(self, loop: ExpandedStep) -> Iterator[tuple[ExpandedStep, Var]]:
         """The windows on row `index` of a tile from before the loop, if the loop later overwrites only its row 0.
 
         Each iteration but the first then reads past the damage. An online softmax over the rows of a tile does that.
@@ -211,7 +213,7 @@ class _CompiledKernel:
                 ):
                     yield step, source
 
-    def _trace_step(self, step: Step, state: _State) -> None:
+    def _trace_step(self, step: ExpandedStep, state: _State) -> None:
         origins = {tile: self._code.tiles[tile] for tile in step.given() if is_tile(tile)}
         handed = {tile: origin.source for tile, origin in origins.items() if origin.kind not in _WRITTEN}
         if any(origin.kind is TileKind.CARRIED for origin in origins.values()):  # A jump.
@@ -228,7 +230,7 @@ class _CompiledKernel:
                 state[other] = frozenset([self._overwriting(step, tile, other)])
             state[tile] = _INTACT
 
-    def _handed(self, step: Step, tile: Var, value: Any, state: _State) -> frozenset[Finding]:
+    def _handed(self, step: ExpandedStep, tile: Var, value: Any, state: _State) -> frozenset[Finding]:
         """For a tile that is to be `value` with no copy made."""
         if self._addresses[tile] == self._addresses.get(value):
             return state.get(value, _INTACT)
@@ -247,7 +249,7 @@ class _CompiledKernel:
         first, is_part = self._first(source)
         return first, is_part or origin.kind is TileKind.WINDOW
 
-    def _overwriting(self, step: Step, tile: Var, spoilt: Var) -> Finding:
+    def _overwriting(self, step: ExpandedStep, tile: Var, spoilt: Var) -> Finding:
         (first, is_part), name = self._first(tile), _quoted(tile, "this result")
         if first is not self._first(spoilt)[0]:
             needed = _quoted(spoilt, "a tile")
@@ -288,7 +290,7 @@ class _CompiledKernel:
     def _is_on(self, finding: Finding) -> bool:
         return (finding.file, finding.line) in self._lines
 
-    def _write(self, block: list[Step]) -> None:
+    def _write(self, block: list[ExpandedStep]) -> None:
         if block and (kept := [(a, b) for a, b, finding in self._swaps.get(block[0], ()) if not self._is_on(finding)]):
             block = reordered(self._as_written[block[0]], kept) + [each for each in block if each.stmt in self._moves]
         for step in block:
@@ -312,7 +314,7 @@ class _CompiledKernel:
             return values[tile]
         return self._builder.call(loc, "ir.reread", self._bytes[address], tile)
 
-    def _write_control(self, step: Step) -> None:
+    def _write_control(self, step: ExpandedStep) -> None:
         def copy(pairs: list[tuple[Any, Any]]) -> None:
             self._builder.body.append(Copy(Loc("", 0), tuple(a for a, _ in pairs), tuple(b for _, b in pairs)))
 
@@ -339,7 +341,7 @@ def _joined(a: _State, b: _State) -> _State:
     return a | b | {tile: a[tile] | b[tile] for tile in a.keys() & b.keys() if a[tile] is not b[tile]}
 
 
-def _swapped(passed: Step, moved: Step, tensor: Var) -> Finding:
+def _swapped(passed: ExpandedStep, moved: ExpandedStep, tensor: Var) -> Finding:
     other, loc = passed.stmt.loc, moved.stmt.loc
     this, that = ("store to" if moved.writes else "read of"), ("store" if passed.writes else "read")
     problem = f"inside a pl.pipeline PyPTO moves this {this} {tensor.name!r} above the {that} on line {other.line}"

@@ -24,13 +24,13 @@ PROGRESS = pytest.StashKey["Progress"]()
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(Summary(config), "pto-harness-summary")
+    config.pluginmanager.register(RunSummary(config), "pto-harness-summary")
     progress = config.stash[PROGRESS] = Progress()
     config.pluginmanager.register(progress, "pto-harness-progress")
     config.add_cleanup(progress.close)
 
 
-class Summary:
+class RunSummary:
     def __init__(self, config: pytest.Config) -> None:
         self.config, self.settings = config, settings(config)
         self.announced = False

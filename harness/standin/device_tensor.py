@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _ADDRESSES = itertools.count(1 << 48, 1 << 40)
 
 
-class Allocation:
+class DeviceAllocation:
     """The bytes of one `malloc`, and which of them nothing has defined. Those hold zeros."""
 
     def __init__(self, nbytes: int, owner: object) -> None:
@@ -78,7 +78,7 @@ class DeviceTensor:
     data_ptr: int
     shape: tuple[int, ...]
     dtype: torch.dtype
-    buffer: Allocation | None = field(default=None, kw_only=True, repr=False, compare=False)
+    buffer: DeviceAllocation | None = field(default=None, kw_only=True, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         import torch
@@ -95,7 +95,7 @@ class DeviceTensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def allocation(self, name: str) -> Allocation:
+    def allocation(self, name: str) -> DeviceAllocation:
         """Raises unless this handle, given for the parameter `name`, can be launched on."""
         if self.buffer is None:
             raise BadCall(

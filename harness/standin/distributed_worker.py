@@ -12,7 +12,7 @@ from harness.ir.nodes import Apply, PythonFunction
 from harness.ir.types import TensorType
 from harness.ir.walk import walk
 from harness.standin.boundary import BadCall, BadTensor, entry_point
-from harness.standin.device_tensor import ACTIVE_WORKERS, Allocation, DeviceTensor, StackedDeviceTensor
+from harness.standin.device_tensor import ACTIVE_WORKERS, DeviceAllocation, DeviceTensor, StackedDeviceTensor
 from harness.standin.worker import RegistrationHandle, Worker
 
 if TYPE_CHECKING:
@@ -251,7 +251,7 @@ class _Whole(DeviceTensor):
         super().__init__(stacked.shards[0].data_ptr, stacked.shape, stacked.dtype)
         vars(self).update(_stacked=stacked, _contents=contents, _is_copy=is_copy)
 
-    def allocation(self, name: str) -> Allocation:
+    def allocation(self, name: str) -> DeviceAllocation:
         return self._stacked.shards[0].allocation(name)
 
     def contents(self, name: str) -> torch.Tensor:

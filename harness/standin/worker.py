@@ -12,7 +12,7 @@ from harness.core import accepted
 from harness.core.config import RunConfig, overlay, session_config
 from harness.standin.boundary import BadCall, BadTensor, deliver, entry_point, refusal
 from harness.standin.compiled import CompiledProgram, settings
-from harness.standin.device_tensor import ACTIVE_WORKERS, Allocation, DeviceTensor, checked_shape, worker_for
+from harness.standin.device_tensor import ACTIVE_WORKERS, DeviceAllocation, DeviceTensor, checked_shape, worker_for
 
 if TYPE_CHECKING:
     import torch
@@ -23,7 +23,7 @@ class Worker(ABC):
 
     def __init__(self) -> None:
         # Both by worker id and address. The second has upstream's name, which tests count.
-        self._allocations: dict[tuple[int, int], Allocation] = {}
+        self._allocations: dict[tuple[int, int], DeviceAllocation] = {}
         self._owned_tensors: dict[tuple[int, int], DeviceTensor] = {}
         self._handles: list[RegistrationHandle] = []
 
@@ -56,7 +56,7 @@ class Worker(ABC):
             raise refusal(
                 "unsupported.tensor-size", f"{nbytes} bytes is more than the simulator's {MAX_TENSOR_BYTES >> 30} GiB"
             )
-        allocation = Allocation(nbytes, self)
+        allocation = DeviceAllocation(nbytes, self)
         self._allocations[worker_id, allocation.base] = allocation
         return allocation.base
 
@@ -107,14 +107,14 @@ class Worker(ABC):
         if holders:
             self.free(t.data_ptr, worker_id=worker_id)
 
-    def _allocation(self, action: str, ptr: int, worker_id: int) -> Allocation:
+    def _allocation(self, action: str, ptr: int, worker_id: int) -> DeviceAllocation:
         self._require_card(action, worker_id)
         if (worker_id, ptr) not in self._allocations:
             start = f"the allocation base that this worker's malloc gave for worker_id={worker_id}"
             raise BadTensor(f"{action} needs {start}, and not yet freed; {ptr!r} is none")
         return self._allocations[worker_id, ptr]
 
-    def _copied(self, action: str, ptr: int, host_ptr: int, nbytes: int, worker_id: int) -> Allocation:
+    def _copied(self, action: str, ptr: int, host_ptr: int, nbytes: int, worker_id: int) -> DeviceAllocation:
         allocation = self._allocation(action, ptr, worker_id)
         _check_count(nbytes)
         if nbytes > allocation.nbytes:

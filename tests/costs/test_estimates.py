@@ -14,7 +14,7 @@ from harness import RunConfig, cli, standin
 from harness.costs import timing
 from harness.costs.counts import ERROR
 from harness.costs.meter import BANDWIDTH, RUNTIME, Meter
-from harness.costs.workload import KernelLoop, Launched, Node, Step, Tally, Workload
+from harness.costs.workload import KernelLoop, Launched, Node, Tally, Workload, WorkStep
 from harness.ir.arch import ARCHITECTURES
 from harness.sim.listeners import listening
 
@@ -133,8 +133,8 @@ def test_only_a_dependency_with_no_shared_bytes_is_needless():
 def test_a_loop_takes_the_sum_of_its_pipes_or_with_enough_stages_the_busiest():
     def block(stages):
         loop = KernelLoop("k.py", 1, stages, 1000)
-        load = Tally(Step("k.py", 2, "load", "vector", loop), 0, 0, 1000, 8_192_000, 8_192_000)
-        return load, Tally(Step("k.py", 3, "vector", "vector", loop), 0, 0, 1000, 2_048_000, 32_000)
+        load = Tally(WorkStep("k.py", 2, "load", "vector", loop), 0, 0, 1000, 8_192_000, 8_192_000)
+        return load, Tally(WorkStep("k.py", 3, "vector", "vector", loop), 0, 0, 1000, 2_048_000, 32_000)
 
     loads, vector = 1000 * SPEEDS.transfer_start + 8_192_000 / SPEEDS.core_bandwidth, (24_000 + 2.11 * 32_000) / 1850
     assert timing.time_block(block(1), SPEEDS).phases == pytest.approx([loads + vector + 1000 * SPEEDS.load_latency])
@@ -144,8 +144,8 @@ def test_a_loop_takes_the_sum_of_its_pipes_or_with_enough_stages_the_busiest():
 def test_stages_overlap_the_loops_inside_them_and_a_loop_that_only_loads_waits_once():
     def time(stages):
         outer = KernelLoop("k.py", 1, stages, 1000, KernelLoop("k.py", None, 1, 1))
-        gather = Step("k.py", 3, "load", "vector", KernelLoop("k.py", 2, 1, 16, outer))
-        add = Tally(Step("k.py", 4, "vector", "vector", outer), 0, 0, 1000, 2_048_000, 32_000)
+        gather = WorkStep("k.py", 3, "load", "vector", KernelLoop("k.py", 2, 1, 16, outer))
+        add = Tally(WorkStep("k.py", 4, "vector", "vector", outer), 0, 0, 1000, 2_048_000, 32_000)
         return timing.time_block((Tally(gather, 0, 0, 16_000, 8_192_000, 8_192_000), add), SPEEDS).phases
 
     loads, vector = 16_000 * SPEEDS.transfer_start + 8_192_000 / SPEEDS.core_bandwidth, (24_000 + 2.11 * 32_000) / 1850
@@ -173,7 +173,7 @@ def test_a_schedule_keeps_dependencies_cores_and_bandwidth(tasks):
     shapes = [Launched("k", "k.py", 1, "k.py:1", *cores) for cores in ((1, 0), (0, 1), (1, 2))]
     workload, moved = Workload("w", "a2a3", False, shapes), 0
     for index, (kernel, blocks, size, after) in enumerate(tasks):
-        step = Step("k.py", 1, "load", "vector", KernelLoop("k.py", None, 1, 1))
+        step = WorkStep("k.py", 1, "load", "vector", KernelLoop("k.py", None, 1, 1))
         workload.nodes.append(Node(kernel, tuple(each for each in after if each < index), None))
         workload.blocks[index] = [(Tally(step, 0, 0, 1, size << 16, size << 16),)] * blocks
         moved += blocks * size << 16
