@@ -76,6 +76,14 @@ def test_a_golden_may_round_a_term_that_is_small_in_most_elements(trial):
     assert against(trial, body.format(0.0505), kept, FP32, x=average, g=g).fails("logic")
 
 
+def test_a_fault_in_a_small_term_is_no_rounding_of_it(trial):
+    speed, average, g = draw(32, 128, seed=3), draw(32, 128).abs() * 0.01 + 0.001, (DY * 0.1).half()
+    body, kept = "y[:] = pl.add(m, pl.div(pl.cast(g, pl.FP32), {}))", speed + g.float() / (average.sqrt() + 1e-6)
+    right, wrong = "pl.add(pl.sqrt(v), 1e-6)", "pl.sqrt(pl.add(v, 1e-6))"
+    assert against(trial, body.format(right), kept, FP32, m=speed, v=average, g=g).is_sharp
+    assert against(trial, body.format(wrong), kept, FP32, m=speed, v=average, g=g).fails("logic")
+
+
 @settings(max_examples=10)
 @given(
     dtype=st.sampled_from([BF16, FP16]),

@@ -197,8 +197,13 @@ def _computes_in_fp32(results: Results, gap: Tensor, stored: Tensor) -> bool:
 def _rounds_a_small_term(results: Results, gap: Tensor) -> bool:
     """Whether most elements may agree to FP32 only because the narrow inputs have a small part in them.
 
-    So it is with a gradient in a weight. The usual gap is then more than a few roundings to FP32 all the same.
+    So it is with a gradient in a weight. The usual gap is then more than a few roundings to FP32 all the same, and it
+    is noise, so it follows none of the inputs that have the output's shape.
     """
+    inputs = results.inputs_alike().values()
+    patterns = (x.double().nan_to_num(0.0, 0.0, 0.0).sign() * results.counted for x in inputs)
+    if all(x.itemsize > 2 for x in inputs) or any(shared_gain(gap / results.scale, each) for each in patterns):
+        return False
 
     def usual(error: Tensor) -> float:
         return float((error / results.scale)[results.counted].abs_().median())

@@ -102,6 +102,11 @@ class Results:
         size = min((float(x.median()) for x in samples if x.median()), default=0.0)
         return (self.scale * _CAP).clamp_(min=size * _CANCELLED)
 
+    def inputs_alike(self) -> dict[str, Tensor]:
+        """These rows of the float inputs that have the output's shape."""
+        inputs = self.output.reference.golden.inputs.items()
+        return {name: self.rows.of(x) for name, x in inputs if is_real(x.dtype) and x.shape == self.rows.shape}
+
     def of(self, outputs: dict[str, Tensor]) -> Tensor:
         """This output of another run."""
         return self.rows.of(outputs[self.name]).double().masked_fill(~self.counted, 0)

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from harness.verdict.formats import is_real, unit
+from harness.verdict.formats import unit
 from harness.verdict.sizes import FP32_WORK, as_rows
 from harness.verdict.wide.results import Results, probe
 
@@ -116,9 +116,7 @@ class _Sample:
     @cached_property
     def keys(self) -> dict[str, Tensor]:
         """The first few inputs that have the output's shape, and the result, by the words for them."""
-        results, inputs = self.results, self.results.output.reference.golden.inputs
-        alike = {name: x for name, x in inputs.items() if is_real(x.dtype) and x.shape == results.rows.shape}
-        keys = {repr(name): results.rows.of(x).double()[self.chosen] for name, x in alike.items()}
+        keys = {repr(name): x.double()[self.chosen] for name, x in self.results.inputs_alike().items()}
         varying = [(name, x) for name, x in keys.items() if x.isfinite().all() and x.min() < x.max()]
         return dict(varying[:_MOST_INPUTS]) | {"the result": self.wide}
 
