@@ -60,6 +60,14 @@ def test_scenarios_on_the_real_toolchain(tmp_path):
 
 
 @needs_runtime
+def test_the_summary_names_the_engine_of_a_direct_call(tmp_path):
+    scenarios = str(Path(__file__).with_name("toolchain_scenarios.py"))
+    command = [sys.executable, "-m", "pytest", scenarios, "-k", "safe_rewrite and lost-copy"]
+    done = subprocess.run(command, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, capture_output=True, text=True)
+    assert done.returncode == 0 and "deselected (engine pypto, platform a2a3sim)" in done.stdout, done.stdout
+
+
+@needs_runtime
 def test_no_new_difference_from_the_real_simulator(tmp_path):
     command = [sys.executable, "-m", "harness", "doctor", "--conformance", "--platform=a2a3sim"]
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, check=False)
