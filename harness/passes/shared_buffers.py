@@ -158,6 +158,8 @@ class _CompiledKernel:
             if isinstance(step.stmt, If):
                 ends = [self._through(step, number, dict(state)) for number in (0, 1)]
                 state.update(_joined(*ends))
+            elif isinstance(step.stmt, Lanes):  # Each lane runs it once, in its own memory.
+                self._trace(step.blocks[0], state)
             elif step.blocks:
                 self._trace_loop(step, state)
             else:
