@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
+
+from harness.core.pool import ThreadPool
 
 T = TypeVar("T")
 
@@ -21,11 +22,11 @@ class Threads:
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self._pool: ThreadPoolExecutor | None = None
+        self._pool: ThreadPool | None = None
 
     def map(self, work: Callable[[int], T], size: int) -> list[T]:
         """`work` of each number below `size`. This thread takes whatever the others have not started on."""
-        if min(self.count, size) <= 1:
+        if (others := min(self.count, size, _MOST) - 1) < 1:
             return list(map(work, range(size)))
         numbers, results = iter(range(size)), dict[int, T]()
 
@@ -34,8 +35,10 @@ class Threads:
                 for number in numbers:
                     results[number] = work(number)
 
-        self._pool = pool = self._pool or ThreadPoolExecutor(_MOST - 1, "pto-harness products")
-        helpers = [pool.submit(take_turns) for _ in range(min(self.count, size, _MOST) - 1)]
+        if self._pool is None or self._pool.size < others:
+            self.close()
+            self._pool = ThreadPool(others, "pto-harness products")
+        helpers = [self._pool.submit(take_turns) for _ in range(others)]
         try:
             take_turns()
         finally:
@@ -47,7 +50,7 @@ class Threads:
     def close(self) -> None:
         """No thread outlives its run, so the process may fork between two runs."""
         if self._pool:
-            self._pool.shutdown()
+            self._pool.close()
             self._pool = None
 
 

@@ -8,8 +8,8 @@ import math
 import os
 import random
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 from numbers import Number
 from typing import Any, Protocol
 
@@ -18,6 +18,7 @@ import torch
 
 from harness.core.dtypes import DataType, raw_bytes
 from harness.core.finding import CaseError, Finding, blaming
+from harness.core.pool import ThreadPool
 from harness.core.source import Place, signature_of
 
 # Large tensors get pages of 2 MiB, as NumPy's arrays do. Otherwise page faults take longer than filling them.
@@ -71,8 +72,9 @@ def make_inputs(
     `report` is told of each finding that still leaves a tensor to go on with.
     """
     tensors, findings = {}, []
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        drawing = {spec.name: pool.submit(_draw, spec, *key) for spec in specs if _is_large_draw(spec)}
+    large = list(filter(_is_large_draw, specs))
+    with closing(ThreadPool(min(len(large), torch.get_num_threads()), "pto-harness inputs")) as pool:
+        drawing = {spec.name: pool.submit(partial(_draw, spec, *key)) for spec in large}
     for spec in specs:
         if callable(spec.init_value):
             seed_generators(*key, spec.name)

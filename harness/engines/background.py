@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future
+from contextlib import closing, contextmanager
 from contextvars import copy_context
 from functools import partial
 from typing import TypeVar
@@ -13,6 +13,7 @@ import torch
 
 from harness.core.engine import Execution, Pending
 from harness.core.host import usable_cores, usable_memory
+from harness.core.pool import ThreadPool
 from harness.core.torch_private import copy_on_write
 from harness.core.wide import WideRun
 from harness.engines.widened import WideLaunch
@@ -45,18 +46,18 @@ def in_background(execute: Callable[..., Execution], tensors: Mapping[str, torch
         finally:
             control.threads.count = 1
 
-    with ThreadPoolExecutor(1, "pto-harness kernel") as pool:
-        pool.submit(int).result()  # A thread that starts during the golden would be recorded as a part of it.
+    # A thread that started during the golden would be recorded as a part of it.
+    with closing(ThreadPool(1, "pto-harness kernel")) as pool:
         # The simulator reads a lazy copy in place. To read the tensor itself would force the golden's lazy copy.
         lazy = {name: copy_on_write(x) for name, x in tensors.items() if x.untyped_storage().resizable()}
-        real = pool.submit(copy_context().run, partial(execute, {**tensors, **lazy}, control=control))
+        real = pool.submit(partial(copy_context().run, partial(execute, {**tensors, **lazy}, control=control)))
 
         def wide_launch() -> WideLaunch:
             wide = real.result().wide
             assert isinstance(wide, WideLaunch)
             return wide
 
-        plain = pool.submit(copy_context().run, lambda: wide_launch().plain_run(control))
+        plain = pool.submit(partial(copy_context().run, lambda: wide_launch().plain_run(control)))
 
         def wide_run() -> tuple[Widening, WideRun]:
             try:

@@ -186,3 +186,27 @@ def test_expected(): in_thread(lambda: caught(bad))
         ("passed", "out-of-bounds", 9),
         ("failed", "out-of-bounds", 9),
     ]
+
+
+@pytest.mark.parametrize("ending", ["work()", "atexit.register(work)", "threading.Thread(target=after_main).start()"])
+def test_a_launch_that_uses_threads_runs_and_is_judged_after_the_main_thread_has_ended(project, ending):
+    main = f"""
+        @pl.jit
+        def negated(a: pl.Tensor, c: pl.Out[pl.Tensor]):
+            for block in pl.spmd(64):
+                for part in pl.unroll(16):
+                    row = block * 256 + part * 16
+                    c[row : row + 16, :] = pl.neg(a[row : row + 16, :])
+            return c
+        def work():
+            a, c = torch.randn(16384, 128), torch.zeros(16384, 128)
+            negated(a, c)
+            assert torch.allclose(c, -1.002 * a, rtol=1e-2, atol=1e-2)
+        def after_main(): threading.main_thread().join(); work()
+        torch.set_num_threads(2)
+        {ending}
+    """
+    write(project, {"model": main})
+    report = calls(project.run("--scripts"))["model"]
+    assert report.passed, report.longreprtext
+    assert [each["severity"] for each in report.harness["cases"][0]["findings"]] == ["warning"]
