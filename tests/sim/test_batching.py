@@ -4,7 +4,6 @@ import re
 import textwrap
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
@@ -18,6 +17,7 @@ from simkit import simulate, source_of
 from harness.card import races, speculation
 from harness.card.memory import LONG_STREAK
 from harness.card.speculation import Speculation
+from harness.core.pool import ThreadPool
 from harness.language.source import parse
 from harness.sim import batching, lockstep
 
@@ -194,7 +194,7 @@ def test_large_products_share_threads_and_keep_their_bits():
     shapes = "a: pl.Tensor[[16, 1024], pl.BF16], w: pl.Tensor[[512, 1024], pl.BF16]"
     with (
         mock.patch.object(torch, "get_num_threads", return_value=3),
-        mock.patch.object(ThreadPoolExecutor, "submit", autospec=True, side_effect=ThreadPoolExecutor.submit) as submit,
+        mock.patch.object(ThreadPool, "submit", autospec=True, side_effect=ThreadPool.submit) as submit,
     ):
         ran, batches = same_both_ways(f"{shapes}, y: pl.Out[pl.Tensor[[16, 512], pl.FP32]]", body, {})
     assert (batches, submit.call_count) == (1, 2) and not ran.findings
