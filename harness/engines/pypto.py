@@ -32,6 +32,9 @@ from harness.engines.toolchain import builds, dumps, entry, jobs
 from harness.engines.toolchain.counterparts import counterpart_of, simulating
 from harness.engines.toolchain.diagnostics import diagnosing, name_runtime_fault
 from harness.engines.toolchain.installation import LAUNCH_SETTINGS
+from harness.ir.nodes import Apply, Program
+from harness.ir.op import Trait
+from harness.ir.walk import statements
 
 T = TypeVar("T")
 
@@ -39,6 +42,9 @@ ASSEMBLE_TIMEOUT = 1800.0  # Seconds. `--case-timeout` limits the launch alone.
 _COMPILES_AGAIN = (
     "PyPTO cannot tell the revision of simpler or pto-isa, so it compiles every case again at its launch. "
     "That holds the card, and counts against --case-timeout. Build simpler from a git checkout"
+)
+_NO_BARRIERS = (
+    "PyPTO built this program, and our simulator alone ran it, as pl.system.syncall does nothing on PyPTO's simulator"
 )
 
 
@@ -105,10 +111,16 @@ class RealBuild:
     def execute(self, tensors: Mapping[str, torch.Tensor], purpose: Purpose = "test") -> Execution:
         """A fault that stops the simulator keeps the program from the card, which it might leave unusable."""
         simulated, findings = None, list[Finding]()
-        if self.simulation and purpose == "test":
+        ours_alone = (
+            self.simulation and self.config.platform in SIM_PLATFORM_IDS and _has_barrier(self.simulation.program)
+        )
+        if self.simulation and (purpose == "test" or ours_alone):
             with simulating(findings, self.place):
-                simulated = self.simulation.execute(tensors)
+                simulated = self.simulation.execute(tensors, purpose)
                 findings += simulated.findings
+        if simulated and ours_alone:
+            simulated.notes.append(_NO_BARRIERS)
+            return simulated
         try:
             after, where = self._launch_once(self._launch(tensors))
         except CaseError as error:
@@ -190,6 +202,10 @@ class RealBuild:
         on_card = self.config.platform not in SIM_PLATFORM_IDS
         placed = (replace(name_runtime_fault(f, on_card), file=file, line=line) for f in error.findings)
         return CaseError(placed, error.device)
+
+
+def _has_barrier(program: Program) -> bool:
+    return any(isinstance(each, Apply) and each.op.has(Trait.JOINS_BLOCKS) for each in statements(program))
 
 
 def _is_like_simulated(name: str, output: torch.Tensor, simulated: Execution) -> bool:

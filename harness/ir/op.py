@@ -68,6 +68,7 @@ class Trait(Flag):
     SORTS = auto()  # It orders values, and so moves the indices that go with them.
     DECIDES = auto()  # Its float result jumps with its operands. Any op from floats to integers does so unasked.
     ORDERS_PIPES = auto()  # It orders the pipes inside one core, so the compiler must not move work across it.
+    JOINS_BLOCKS = auto()  # It is a barrier for the blocks of a launch.
     SIGNALS_RANKS = auto()  # It signals another rank, or waits for one.
     NARROWS = auto()  # It changes the valid shape of a tile that it is given, as well as that of its result.
     MAKES_A_TASK = auto()  # In a card's orchestrator, it is a kernel of its own.

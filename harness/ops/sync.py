@@ -245,7 +245,7 @@ _lane_event("wait_intra_block", sync_wait, wait_for_lane_event, "Waits for an ev
 _BARRIER_CORES = {KernelType.MIX: "mix", KernelType.AIC: "aic_only", KernelType.AIV: "aiv_only"}
 
 
-@op("system.syncall", unit=Unit.CONTROL)
+@op("system.syncall", unit=Unit.CONTROL, traits=Trait.JOINS_BLOCKS)
 def syncall(
     site: Site,
     *,

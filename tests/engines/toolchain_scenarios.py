@@ -100,6 +100,28 @@ def test_faults_that_the_real_run_hides_fail_the_case():
 
 
 @pl.jit
+def swapping_halves(x: pl.Tensor, y: pl.Out[pl.Tensor]):
+    board = pl.create_tensor([16, 32], dtype=pl.FP32)
+    for block in pl.spmd(pl.system.available_aiv_count(), sync_start=True):
+        if block < 2:
+            board[8 * block : 8 * block + 8, :] = pl.neg(x[8 * block : 8 * block + 8, :])
+        pl.system.cacheinvalid()
+        pl.system.fence()
+        pl.system.syncall(core_type="aiv_only")
+        pl.system.cacheinvalid()
+        if block < 2:
+            y[8 * block : 8 * block + 8, :] = pl.neg(board[8 - 8 * block : 16 - 8 * block, :])
+    return y
+
+
+def test_a_case_with_a_barrier_is_not_judged_by_a_simulator_that_has_none():
+    done = TestRunner(RunConfig()).run_case(Case(swapping_halves, lambda x: x.roll(8, 0)))
+    assert done.result.passed and done.execution.device == "embedded simulator of a2a3", done.result.error
+    assert "syncall does nothing" in done.execution.notes[-1]
+    assert not run(swapping_halves, torch.clone).passed
+
+
+@pl.jit
 def miscompiled_in_the_middle(x: pl.Tensor, y: pl.Out[pl.Tensor]):
     first = pl.create_tensor([16, 32], dtype=pl.FP32)
     second = pl.create_tensor([16, 32], dtype=pl.FP32)
