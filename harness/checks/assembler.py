@@ -11,11 +11,26 @@ from harness.core.dtypes import DataType
 from harness.core.finding import Finding, Related
 from harness.core.versions import Version
 from harness.ir.enums import MemorySpace
-from harness.ir.nodes import Apply, Var
+from harness.ir.nodes import Apply, Expr, Var
 from harness.ir.op import OperandRole, Trait, Unit
 from harness.ir.types import INDEX, ScalarType
 from harness.ir.walk import taking, uses
 from harness.ops import dialect
+
+_ARITHMETIC = "add", "sub", "mul", "div"
+_EXPANSIONS = " ".join(f"{axis}_expand_{name}" for axis in ("row", "col") for name in (*_ARITHMETIC, "max", "min"))
+_UNSIGNED, _WIDE = "UINT8 UINT16 UINT32", "INT64 UINT64"
+# For each architecture: instructions, and dtypes that a card has for them and August's toolchain refuses.
+_REFUSED_DTYPES = {
+    "a2a3": [("ands ors xors", "INT32 UINT32"), ("cmps", _UNSIGNED), ("shrs", "INT8 UINT8"), ("fillpad", _WIDE)],
+    "a5": [
+        (f"sub mul maximum cmps row_argmax row_argmin {_EXPANSIONS}", "BF16"),
+        ("adds subs muls maximums minimums fmods rems cmps div row_expand_add", _UNSIGNED),
+        ("abs", "INT8 INT16 INT32"),
+        ("row_max row_min", "INT8 UINT8"),
+        ("row_sum row_max row_min transpose concat fillpad", _WIDE),
+    ],
+}
 
 
 def check(placed: Placed) -> Iterator[Finding]:
@@ -27,7 +42,9 @@ def check(placed: Placed) -> Iterator[Finding]:
             yield from _stored_extents(placed, stmt)
         if not Version(stmt.version).does("later assembler") and (lack := _lacking(placed, stmt)):
             what, cure = lack
-            yield stmt.loc.finding("dtype.assembler", f"ptoas 0.57 takes no {what}", cure=cure, recoverable=True)
+            yield stmt.loc.finding(
+                "dtype.assembler", f"PyPTO with ptoas 0.57 takes no {what}", cure=cure, recoverable=True
+            )
 
 
 def _transposed_products(placed: Placed) -> Iterator[Finding]:
@@ -60,6 +77,8 @@ def _lacking(placed: Placed, stmt: Apply) -> tuple[str, str] | None:
         return None  # The compiler drops it.
     if op.symbol == "+" and stmt.results[0].type.dtype.is_float():
         return "sum of two float scalars", "Write `a - (-b)`, or add them in the orchestrator"
+    if op.name == "expands":
+        return "`expands`", "Use pl.full"
     if op.has(Trait.FILLS) and stmt.results[0].type.dtype.is_unsigned_int():
         return "unsigned fill value", "Fill a signed tile, and view it with pl.reinterpret_view"
     in_memory = stmt.effects.reads or stmt.effects.writes
@@ -70,10 +89,37 @@ def _lacking(placed: Placed, stmt: Apply) -> tuple[str, str] | None:
     scalars = [each for each in (*computed, *(offsets if isinstance(offsets, tuple) else ())) if isinstance(each, Var)]
     if any(isinstance(each.type, ScalarType) and each.type.dtype.is_unsigned_int() for each in scalars):
         return "unsigned scalar here", "Use a signed dtype, or pl.cast it to pl.INDEX first"
-    is_wide = any(tile.type.dtype.get_bit() == 64 for tile in operands(stmt))
+    is_wide = any(tile.type.dtype.get_bit() == 64 for tile in operands(stmt)) and _instruction(stmt) != "shls"
     if is_wide and op.in_place and op.dtypes and operands(stmt)[0].type.dtype in op.dtypes[placed.arch.name]:
         return f"`{op.name}` of 64-bit tiles", "Compute in 32 bits"
+    return _refused_dtype(placed, stmt)
+
+
+def _refused_dtype(placed: Placed, stmt: Apply) -> tuple[str, str] | None:
+    if not (tiles := operands(stmt)):
+        return None
+    name, dtype = _instruction(stmt), tiles[0].type.dtype
+    if (stmt.op.name, name) == ("div", "row_expand_div") and dtype.is_int():
+        return "`div` of integers by a column", "Use pl.row_expand_div"
+    is_unsigned_target = any(each.type.dtype.is_unsigned_int() for each in stmt.effects.writes)
+    if is_unsigned_target and dtype is DataType.INT32 and placed.space(tiles[0]) is MemorySpace.Acc:
+        return "store of a product into an unsigned tensor", "Store it as INT32"
+    for names, dtypes in _REFUSED_DTYPES[placed.arch.name]:
+        if name in names.split() and dtype.name in dtypes.split():
+            cure = f"Compute in {'FP32' if dtype.is_float() or name == 'abs' else 'INT32'}"
+            cure = "Give it a tile that is filled with the scalar" if name in ("ands", "ors", "xors") else cure
+            return f"`{name}` of {dtype} tiles on {placed.arch.name}", cure
     return None
+
+
+def _instruction(stmt: Apply) -> str:
+    """The op that the compiler makes of a call: `mul` is `muls` with a scalar, and `row_expand_mul` with a column."""
+    name, types = stmt.op.name, [each.type for each in stmt.arguments[:2] if isinstance(each, Expr)]
+    if "rhs" not in stmt.op.parameters[:2] or len(types) < 2:
+        return name
+    if any(isinstance(each, ScalarType) for each in types):
+        return name if name.endswith("s") else f"{name.rstrip('_')}s"
+    return f"row_expand_{name}" if types[0].shape != types[1].shape and name in _ARITHMETIC else name
 
 
 def _valid_extents(placed: Placed, tile: Any) -> Iterator[tuple[Apply, Any]]:

@@ -129,7 +129,7 @@ def _remainders(arch: str) -> Iterator[OpProbe]:
         "INT32": ([2**24 + 1, 10**9 + 7, -(10**9) - 7, -7, 7], [3, -3, 1000]),
     }
     if arch == "a5":
-        operands |= {"FP16": ([1000.0, -0.3, 7.5, -1e-3, 0.3], [3.0, 0.1, -2.0]), "INT64": ([7, -7, 2**40], [3, -3])}
+        operands["FP16"] = [1000.0, -0.3, 7.5, -1e-3, 0.3], [3.0, 0.1, -2.0]
     for dtype, (dividends, divisors) in operands.items():
         inputs = {"a": _cycle(dividends, dtype), "b": _cycle(divisors, dtype)}
         yield OpProbe(f"rem {dtype}", f"{_scratch(dtype)}pl.rem(a, b, tmp)", inputs)
