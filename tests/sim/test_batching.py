@@ -193,7 +193,8 @@ def test_large_products_share_threads_and_keep_their_bits():
         """
     shapes = "a: pl.Tensor[[16, 1024], pl.BF16], w: pl.Tensor[[512, 1024], pl.BF16]"
     with (
-        mock.patch.object(torch, "get_num_threads", return_value=3),
+        mock.patch.object(torch, "get_num_threads", return_value=16),
+        mock.patch("harness.sim.run.share_of_cores", return_value=3),
         mock.patch.object(ThreadPool, "submit", autospec=True, side_effect=ThreadPool.submit) as submit,
     ):
         ran, batches = same_both_ways(f"{shapes}, y: pl.Out[pl.Tensor[[16, 512], pl.FP32]]", body, {})
