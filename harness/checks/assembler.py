@@ -40,11 +40,12 @@ def check(placed: Placed) -> Iterator[Finding]:
     for stmt in placed.applies:
         if [len(tensor.type.shape) for tensor in stmt.effects.writes] == [2] and stmt.op.has(Trait.STORES):
             yield from _stored_extents(placed, stmt)
-        if not Version(stmt.version).does("later assembler") and (lack := _lacking(placed, stmt)):
-            what, cure = lack
-            yield stmt.loc.finding(
-                "dtype.assembler", f"PyPTO with ptoas 0.57 takes no {what}", cure=cure, recoverable=True
-            )
+        if Version(stmt.version).does("later assembler"):
+            continue
+        for code, rule in ("dtype.assembler", _lacking), ("syntax.assembler", _refused_shape):
+            if lack := rule(placed, stmt):
+                what, cure = lack
+                yield stmt.loc.finding(code, f"PyPTO with ptoas 0.57 takes no {what}", cure=cure, recoverable=True)
 
 
 def _transposed_products(placed: Placed) -> Iterator[Finding]:
@@ -110,6 +111,30 @@ def _refused_dtype(placed: Placed, stmt: Apply) -> tuple[str, str] | None:
             cure = "Give it a tile that is filled with the scalar" if name in ("ands", "ors", "xors") else cure
             return f"`{name}` of {dtype} tiles on {placed.arch.name}", cure
     return None
+
+
+def _refused_shape(placed: Placed, stmt: Apply) -> tuple[str, str] | None:
+    """The compiler lays a tile of one column out by columns, and most instructions take only rows."""
+    tiles, results = operands(stmt), list(filter(is_tile, stmt.results))
+    if not (tiles and results and placed.space(tiles[0]) is MemorySpace.Vec):
+        return None
+    name, shape, is_column = stmt.op.name, tiles[0].type.shape, _is_column(tiles[0])
+    if name == "transpose" and _is_column(results[0]) and not is_column:
+        return "`transpose` of one row", "Use pl.reshape"
+    if name == "transpose" and is_column and not _is_column(results[0]) and placed.arch.name == "a2a3":
+        return "`transpose` of one column on a2a3", "Use pl.reshape"
+    if is_column and (stmt.op.has(Trait.REDUCES_ROWS) or name.startswith("row_expand") or name == "rems"):
+        return f"`{name}` of a tile with one column", "Reshape it to one row, or use the op for two tiles of one shape"
+    is_moved = placed.arch.name == "a2a3" and _instruction(stmt) == "cmps" and shape[0] != 32
+    if is_column and name in ("cmp", "cmps") and (shape[0] % 32 or is_moved):
+        return f"comparison of one column of {shape[0]} rows", "Reshape it to one row"
+    if placed.arch.name == "a5" and _instruction(stmt) == "cmp" and shape[-1] != 32:
+        return "`cmp` of two tiles on a5, unless they have 32 columns", "Compare their difference with 0"
+    return None
+
+
+def _is_column(tile: Var) -> bool:
+    return bool(len(tile.type.shape) == 2 and tile.type.shape[0] > 1 == tile.type.shape[1])
 
 
 def _instruction(stmt: Apply) -> str:

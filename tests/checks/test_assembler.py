@@ -1,10 +1,10 @@
-"""The verdicts are those of PyPTO e2d0f78ae with ptoas 0.57. `benchmarks.dtypes` asks it about many more calls."""
+"""The verdicts are those of PyPTO e2d0f78ae with ptoas 0.57. `benchmarks.op_calls` asks it about many more calls."""
 
 import runpy
 
 import pytest
 
-from benchmarks.dtypes import errors, probes
+from benchmarks.op_calls import errors, probes
 from harness import RunConfig, standin
 from harness.core.config import resolve_config, using_config
 
@@ -17,6 +17,22 @@ def codes(name, arch, version, folder):
     config = resolve_config(RunConfig(platform=f"{arch}sim", engine="embedded", pypto_version=version))
     with using_config(config):
         return [each.code for each in errors(runpy.run_path(str(file))["probe"], PROBES[name], config)]
+
+
+@pytest.mark.parametrize(
+    ("arch", "call", "refused", "taken"),
+    [
+        ("a5", "pl.transpose(a,0,1) on FP32", "1 by 64", "64 by 1"),
+        ("a2a3", "pl.transpose(a,0,1) on FP32 tensors", "64 by 1", "8 by 8"),
+        ("a2a3", "pl.row_sum(a) on FP32 tensors", "16 by 1", "8 by 8"),
+        ("a2a3", "pl.row_expand_mul(a, column) on FP32", "16 by 1", "8 by 8"),
+        ("a2a3", "pl.sel(pl.cmp(a,b, cmp_type=2), a, b, tmp) on FP32", "16 by 1", "64 by 1"),
+        ("a2a3", "pl.sel(pl.cmp(a,1, cmp_type=2), a, b, tmp) on FP32", "64 by 1", "1 by 64"),
+    ],
+)
+def test_a_shape_that_the_toolchain_refuses(arch, call, refused, taken, tmp_path_factory):
+    assert codes(f"{call}, {refused}", arch, "2026-08", tmp_path_factory.mktemp("refused")) == ["syntax.assembler"]
+    assert not codes(f"{call}, {taken}", arch, "2026-08", tmp_path_factory.mktemp("taken"))
 
 
 @pytest.mark.parametrize(

@@ -76,8 +76,8 @@ def test_no_new_difference_from_the_real_simulator(tmp_path):
 
 @needs_toolchain
 @pytest.mark.parametrize("arch", ["a2a3", "a5"])
-def test_the_toolchain_refuses_the_dtypes_that_we_say_it_does(tmp_path, arch):
-    command = [sys.executable, "-m", "benchmarks.dtypes", f"--arch={arch}"]
+def test_the_toolchain_refuses_the_calls_that_we_say_it_does(tmp_path, arch):
+    command = [sys.executable, "-m", "benchmarks.op_calls", f"--arch={arch}"]
     root, environment = Path(__file__).parents[2], os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     done = subprocess.run(command, cwd=root, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

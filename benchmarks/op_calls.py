@@ -1,10 +1,10 @@
-"""Compiles ops in every dtype, here and with the real PyPTO and its assembler, and lists where the two disagree.
+"""Compiles ops on many dtypes and shapes, here and with the real toolchain, and lists where the two disagree.
 
-    python -m benchmarks.dtypes --arch a5
+    python -m benchmarks.op_calls --arch a5
 
 It needs the toolchain, and no card. A *miss* is a call that we pass and it refuses. A *false alarm* is a call that it
-takes, and of which we say that it does not. Calls that the instruction set lacks are left out, as a card's compiler
-would refuse those later. Exits with 1 if there is a miss or a false alarm.
+takes, and of which we say that it does not. Calls that we refuse for another reason are left out, as a card's
+compiler refuses many of those later. Exits with 1 if there is a miss or a false alarm.
 """
 
 import argparse
@@ -27,7 +27,7 @@ from harness.core.finding import CaseError
 from harness.engines.toolchain.counterparts import counterpart_of
 
 DTYPES = ["FP32", "FP16", "BF16", *(f"{sign}INT{bits}" for bits in (8, 16, 32, 64) for sign in ("", "U"))]
-SHAPES = {"a": (32, 32), "b": (32, 32), "column": (32, 1), "row": (1, 32)}
+SHAPES = [(1, 1), (1, 8), (1, 64), (7, 16), (8, 8), (16, 1), (64, 1), (24, 48), (16, 512), (256, 16)]
 FORMS = {
     "pl.{}(a)": "neg abs exp log sqrt rsqrt recip relu not_ sin cos",
     "pl.{}(a, b)": "add sub mul div maximum minimum and_ or_ shl shr fmod part_add part_mul part_max part_min",
@@ -45,10 +45,10 @@ FORMS = {
     "pl.row_arg{}(a, tmp)": "max min",
     "pl.col_arg{}(a, tmp)": "max min",
     "pl.col_{}(a, tmp)": "sum",
-    "pl.fillpad(pl.set_validshape(a, 20, 20), pl.PadValue.{})": "zero min max",
-    "pl.add(a, pl.tile.{})": "full([32,32],pl.DTYPE,1) full([32,32],pl.DTYPE,0)",
-    "pl.col_expand(a, pl.tile.ci(0, [1, 32], pl.DTYPE, descending={}))": "False True",
-    "pl.tile.gather(a, pl.tile.full([32, 32], pl.{}, 0), pl.create_tile([32, 32], pl.INT32))": "INT32",
+    "pl.fillpad(pl.set_validshape(a, 1, 1), pl.PadValue.{})": "zero min max",
+    "pl.add(a, pl.tile.{})": "full([ROWS,COLUMNS],pl.DTYPE,1) full([ROWS,COLUMNS],pl.DTYPE,0)",
+    "pl.col_expand(a, pl.tile.ci(0, [1, COLUMNS], pl.DTYPE, descending={}))": "False True",
+    "pl.tile.gather(a, pl.tile.full([ROWS, COLUMNS], pl.{}, 0), pl.create_tile([ROWS, COLUMNS], pl.INT32))": "INT32",
     "pl.{}(a, pl.read(b, [0, 0]))": "add sub mul div maximum",
 }
 TENSOR_FORMS = {
@@ -60,7 +60,7 @@ TENSOR_FORMS = {
     "pl.row_{}(a)": "sum max min",
     "pl.row_arg{}(a)": "max min",
     "pl.col_{}(a)": "sum max min",
-    "pl.{}": "transpose(a,0,1) concat(a,b) add(a,pl.full([32,32],pl.DTYPE,1))",
+    "pl.{}": "transpose(a,0,1) concat(a,b) add(a,pl.full([ROWS,COLUMNS],pl.DTYPE,1))",
     "pl.matmul(a, b, out_dtype=pl.{})": " ".join(DTYPES),
     "pl.matmul(a, b, a_trans=True, b_trans=True, out_dtype=pl.{})": "FP32 INT32",
     "pl.neg(pl.matmul(a, b, out_dtype=pl.{}))": "FP32 FP16 INT32",
@@ -75,26 +75,31 @@ class TensorProbe(OpProbe):
         return text.replace("pl.store(answer, [0, 0], result)", stored)
 
 
-def result_shape(call):
-    shapes = {r"row_(?!expand)": (32, 1), r"col_(?!expand)": (1, 32), "concat": (32, 64), "": (32, 32)}
-    return next(shape for pattern, shape in shapes.items() if re.search(pattern, call))
+def probe_of(kind, call, dtype, rows, columns):
+    call = call.replace("DTYPE", dtype).replace("ROWS", str(rows)).replace("COLUMNS", str(columns))
+    used = compile(call, "", "eval").co_names
+    shapes = {"a": (rows, columns), "b": (rows, columns), "column": (rows, 1), "row": (1, columns)}
+    shapes |= {"b": (columns, rows)} if "matmul" in call else {}
+    results = {"row_(?!expand)": (rows, 1), "col_(?!expand)": (1, columns), "concat": (rows, 2 * columns)}
+    results |= {"transpose": (columns, rows), "a_trans": (columns, columns), "matmul": (rows, rows), "": shapes["a"]}
+    shape = next(shape for pattern, shape in results.items() if re.search(pattern, call))
+    result = "INT32" if "_arg" in call else (re.findall(r"(?:cast\(a, |out_dtype=)pl\.(\w+)", call) or [dtype])[0]
+    is_carried = dtype.startswith("U") and dtype != "UINT8"  # By a signed dtype of torch.
+    element = DataType[dtype[1:] if is_carried else dtype].torch_dtype
+    inputs = {key: torch.ones(each, dtype=element) for key, each in shapes.items() if key in used}
+    scratch = f"tmp = pl.create_tile([{rows}, {columns}], pl.{dtype}, target_memory=pl.Mem.Vec)\n" * ("tmp" in used)
+    name = f"{call} on {dtype}{' tensors' * (kind is TensorProbe)}{f', {rows} by {columns}' * (rows != 32)}"
+    return kind(name, scratch + call, inputs, result, shape, unsigned=[*inputs] * is_carried)
+
+
+def calls():
+    for kind, forms in (OpProbe, FORMS), (TensorProbe, TENSOR_FORMS):
+        yield from ((kind, form.format(name)) for form, names in forms.items() for name in names.split())
 
 
 def probes():
-    levels = [(OpProbe, "", each) for each in FORMS.items()] + [
-        (TensorProbe, " tensors", x) for x in TENSOR_FORMS.items()
-    ]
-    for (kind, level, (form, names)), dtype in product(levels, DTYPES):
-        is_carried = dtype.startswith("U") and dtype != "UINT8"  # By a signed dtype of torch.
-        element = DataType[dtype[1:] if is_carried else dtype].torch_dtype
-        for name in names.split():
-            call = form.format(name).replace("DTYPE", dtype)
-            used = compile(call, "", "eval").co_names
-            inputs = {key: torch.ones(shape, dtype=element) for key, shape in SHAPES.items() if key in used}
-            scratch = f"tmp = pl.create_tile([32, 32], dtype=pl.{dtype}, target_memory=pl.Mem.Vec)\n" * ("tmp" in used)
-            result = "INT32" if "_arg" in call else name if name in DTYPES and "gather" not in call else dtype
-            label, unsigned = f"{call} on {dtype}{level}", [*inputs] * is_carried
-            yield kind(label, scratch + call, inputs, result, result_shape(call), unsigned=unsigned)
+    tiles = [*((dtype, 32, 32) for dtype in DTYPES), *(("FP32", *shape) for shape in SHAPES)]
+    return (probe_of(*call, *tile) for call, tile in product(calls(), tiles))
 
 
 def errors(kernel, probe, config):
@@ -117,7 +122,7 @@ def main():
             (file := Path(folder, f"probe_{number}.py")).write_text(probe.source())
             kernel = runpy.run_path(str(file))["probe"]
             ours = errors(counterpart_of(kernel), probe, replace(real, engine="embedded"))
-            if any(each.code != "dtype.assembler" for each in ours):
+            if any(not each.code.endswith(".assembler") for each in ours):
                 continue
             theirs = errors(kernel, probe, real)
             outcome = ("both take", "miss", "false alarm", "both refuse")[2 * bool(ours) + bool(theirs)]
