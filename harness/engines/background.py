@@ -12,7 +12,7 @@ from typing import TypeVar
 import torch
 
 from harness.core.engine import Execution, Pending
-from harness.core.host import usable_cores, usable_memory
+from harness.core.host import share_of_cores, usable_cores, usable_memory
 from harness.core.pool import ThreadPool
 from harness.core.torch_private import copy_on_write
 from harness.core.wide import WideRun
@@ -40,7 +40,7 @@ def in_background(execute: Callable[..., Execution], tensors: Mapping[str, torch
 
     def wait_for(future: Future[T]) -> T:
         """The run may use torch's cores meanwhile."""
-        control.threads.count = cores
+        control.threads.count = min(cores, share_of_cores())
         try:
             return future.result()
         finally:

@@ -15,7 +15,7 @@ import pytest
 
 from harness.core.config import RunConfig, using_config
 from harness.core.finding import CaseError
-from harness.core.host import usable_cores
+from harness.core.host import share_of_cores
 from harness.core.names import choose
 from harness.core.platforms import ALL_PLATFORM_IDS, RUNTIMES, is_card
 from harness.core.source import lines_of
@@ -143,7 +143,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     gc.freeze()
     workers = getattr(session.config, "workerinput", {}).get("workercount", 1)
     if workers > 1 and "OMP_NUM_THREADS" not in os.environ:
-        _share_cores(workers)
+        _share_cores()
 
 
 def _read_sources(session: pytest.Session) -> None:
@@ -162,11 +162,11 @@ def _read_sources(session: pytest.Session) -> None:
             lines_of(names["__file__"], names)
 
 
-def _share_cores(workers: int) -> None:
+def _share_cores() -> None:
     """Left alone, torch and BLAS in each xdist worker would take every core."""
     from threadpoolctl import threadpool_limits
 
-    share = max(1, usable_cores() // workers)
+    share = share_of_cores()
     os.environ["OMP_NUM_THREADS"] = str(share)  # For libraries and device workers that are yet to start.
     threadpool_limits(share)
     if "torch" in sys.modules:
