@@ -9,11 +9,13 @@ in one pass, and multiplied by one call of NumPy, which is long enough for the r
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from harness.card import int8
 from harness.card.batch import Form, Lazy, Padded, Strided, Varying
 from harness.card.speculation import Speculation
 from harness.card.threads import Threads
@@ -130,6 +132,27 @@ def _distance(earlier: _Step, later: _Step) -> int:
     return gaps.pop() if len(gaps) == 1 else 0
 
 
+def _as_one_int8_product(steps: Sequence[_Step]) -> Callable[[int], Data] | None:
+    """A function that gives an iteration's sum, if the right operands adjoin and `card.int8` is quicker for them."""
+    right, one = steps[0].right, _first(steps[0].right)
+    if not isinstance(right, Lazy) or {one.dtype, *(_first(each.left).dtype for each in steps)} != {np.dtype(np.int8)}:
+        return None
+    shape, lefts = (len(steps) * len(one), one.shape[1]), [each.left for each in steps]
+    if any(_distance(*pair) != len(one) * one.strides[0] for pair in pairwise(steps)):
+        return None
+    if not int8.is_quicker(len(_first(lefts[0])), *shape, by_columns=one.strides[0] < one.strides[1]):
+        return None
+    memory, starts, _ = right.source
+
+    def left(item: int) -> Data:
+        return np.concatenate([_some(each, slice(item, item + 1))[0] for each in lefts], 1)
+
+    shared = left(0) if all(len(each) == 1 for each in lefts) else None
+    return lambda item: int8.multiply(
+        left(item) if shared is None else shared, np.ndarray(shape, np.int8, memory, starts[item], one.strides)
+    )
+
+
 class Accumulators(Varying):
     """`start` and the products of `steps`, summed in that order. They are computed when they are first needed."""
 
@@ -164,11 +187,14 @@ class Accumulators(Varying):
 
     def _compute(self) -> Data:
         (*_, rows, columns), dtype = self.shape, self.dtype
-        runs = list(_runs(self.steps, dtype))
         work = _first(self.steps[0].right).size * len(self.steps) * (rows + _PACKING)  # Of one iteration.
         threads = self._threads if work * self._size >= _WORTH_A_THREAD else Threads(1)
-        together = max(1, _WORTH_A_CALL * len(runs) // work)
         result = np.empty((self._size, rows, columns), dtype)
+        if dtype is np.int32 and work * self._size >= _WORTH_A_THREAD and (whole := _as_one_int8_product(self.steps)):
+            threads.map(lambda item: np.copyto(result[item], whole(item)), self._size)
+            return result if self.start is None else result + self.start.reshape(-1, rows, columns)
+        runs = list(_runs(self.steps, dtype))
+        together = max(1, _WORTH_A_CALL * len(runs) // work)
 
         def compute(number: int) -> None:
             part = slice(number * together, min((number + 1) * together, self._size))

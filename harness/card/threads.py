@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -54,6 +55,18 @@ class Threads:
             self._pool = None
 
 
+@cache
+def _libraries(api: str) -> Any:
+    """They are looked for at the first run, when torch has loaded its own."""
+    return _libraries("").select(user_api=api) if api else ThreadpoolController()
+
+
+def one_torch_thread() -> AbstractContextManager[object]:
+    """For torch calls of this thread. After each, OpenMP's other threads would spin on the cores that a run needs."""
+    limit: AbstractContextManager[object] = _libraries("openmp").limit(limits=1)
+    return limit
+
+
 class _OneBlasThread:
     """A tile's product is too small for BLAS to share out. Its threads only spin, and stall when another process runs.
 
@@ -61,14 +74,13 @@ class _OneBlasThread:
     """
 
     def __init__(self) -> None:
-        self._blas: Any = ThreadpoolController().select(user_api="blas")
         self._lock, self._runs, self._limit = threading.Lock(), 0, ExitStack()
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
         with self._lock:
             if not self._runs:
-                self._limit.enter_context(self._blas.limit(limits=1))
+                self._limit.enter_context(_libraries("blas").limit(limits=1))
             self._runs += 1
         try:
             yield

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 if TYPE_CHECKING:
     import torch
+    from numpy.typing import NDArray
 
 
 def has_kernel(overload: str, dispatch_keys: Iterable[str]) -> bool:
@@ -68,6 +69,22 @@ def address_of(tensor: torch.Tensor) -> int:
 def writes_so_far(tensor: torch.Tensor) -> int:
     """How many ops have written to its memory, in any thread. Under `inference_mode` nothing counts them."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def has_int8_instructions() -> bool:
+    """Whether `int8_product` is quick here. Otherwise it is a plain loop, or an old torch lacks it."""
+    import torch
+
+    mkldnn: Any = torch.backends.mkldnn
+    return bool(mkldnn.is_available() and mkldnn.enabled and getattr(torch.cpu, "_is_vnni_supported", bool)())
+
+
+def int8_product(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
+    """Of two matrices, in INT32. No mode of the user's or of ours sees it."""
+    import torch
+
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return torch._int_mm(torch.from_numpy(a), torch.from_numpy(b)).numpy()
 
 
 def function_modes() -> list[Any]:

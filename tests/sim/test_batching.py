@@ -8,16 +8,18 @@ from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from simkit import simulate, source_of
 
-from harness.card import races, speculation
+from harness.card import int8, products, races, speculation
 from harness.card.memory import LONG_STREAK
 from harness.card.speculation import Speculation
 from harness.core.pool import ThreadPool
+from harness.core.torch_private import has_int8_instructions
 from harness.language.source import parse
 from harness.sim import batching, lockstep
 
@@ -238,6 +240,64 @@ def test_any_chain_of_products_keeps_its_bits(dtype, sizes, is_turned, left, col
     operands = f"a: pl.Tensor[[64, 768], pl.{dtype}], w: pl.Tensor[[768, 768], pl.{dtype}], n: N"
     _, batches = same_both_ways(f"{operands}, y: pl.InOut[pl.Tensor[[32, 768], pl.{result}]]", body, GIVEN)
     assert batches
+
+
+INT8_CHAIN = """
+    for i in pl.spmd(4):
+        acc = pl.matmul(a[0:16, 0:128], w[0:128, 0:160], out_dtype=pl.INT32)
+        for k in pl.range(0, {depth}, {step}):
+            left = pl.slice(a, [16, 128], [{row}, k], valid_shape=[16, 128])
+            acc = pl.matmul_acc(acc, left, w[{right}], b_trans={is_turned})
+        y[i * 16 : i * 16 + 16, :] = acc
+    """
+INT8_OPERANDS = "a: pl.Tensor[[64, 2560], pl.INT8], w: pl.Tensor[[2560, 2560], pl.INT8]"
+
+
+def int8_chain(values, is_turned, row="0", depth=2560, step=128):
+    """Gives how many products torch made."""
+    right = ", ".join(["k : k + 128", "i * 160 : i * 160 + 160"][:: -1 if is_turned else 1])
+    body = INT8_CHAIN.format(depth=depth, step=step, row=row, right=right, is_turned=is_turned)
+    picks = torch.randint(len(values), (2560, 2560), generator=torch.Generator().manual_seed(depth))
+    w = torch.tensor(values, dtype=torch.int8)[picks]
+    int8._is_exact.cache_clear()
+    with (
+        mock.patch.object(products, "_WORTH_A_THREAD", 0),
+        mock.patch.object(int8, "int8_product", side_effect=int8.int8_product) as product,
+    ):
+        same_both_ways(f"{INT8_OPERANDS}, y: pl.Out[pl.Tensor[[64, 160], pl.INT32]]", body, {"a": w[:64], "w": w})
+    int8._is_exact.cache_clear()
+    return product.call_count
+
+
+@pytest.mark.skipif(not has_int8_instructions(), reason="this processor leaves every product to NumPy")
+@seeded(12)
+@given(
+    values=st.sampled_from([range(-128, 128), [127, 126], [-128], [-128, 127]]),
+    is_turned=st.booleans(),
+    row=st.sampled_from(["0", "i * 16"]),
+    depth=st.sampled_from([512, 2560]),
+    step=st.sampled_from([128, 128, 256]),
+)
+def test_a_chain_of_int8_products_as_one_keeps_its_bits(values, is_turned, row, depth, step):
+    calls = int8_chain(values, is_turned, row, depth, step)
+    assert not calls if step == 256 else calls > 0
+
+
+def saturating(a, b):
+    """As processors without VNNI compute: unsigned times signed, with each sum of two held in 16 bits."""
+    pairs = ((a[:, k : k + 2].astype(np.int32) + 128) @ b[k : k + 2] for k in range(0, len(b), 2))
+    return sum(each.clip(-(1 << 15), (1 << 15) - 1) for each in pairs) - 128 * b.sum(0, np.int32)
+
+
+def through_fp32(a, b):
+    return (a.astype(np.float64) @ b).astype(np.float32).astype(np.int32)
+
+
+@pytest.mark.parametrize("is_turned", [False, True])
+@pytest.mark.parametrize("library", [saturating, through_fp32])
+def test_a_library_whose_int8_products_are_wrong_is_not_used(library, is_turned):
+    with mock.patch.multiple(int8, has_int8_instructions=lambda: True, int8_product=library):
+        assert int8_chain([127, 126], is_turned) == 1
 
 
 def test_a_tile_times_its_own_transpose_keeps_its_bits():
