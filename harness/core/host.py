@@ -5,9 +5,11 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_LARGE_BLOCK = 31 << 20
 
 
 def usable_cores() -> int:
@@ -35,6 +37,15 @@ def _group_limits() -> Iterator[int]:
         for folder in (relative, *relative.parents):
             with suppress(OSError, ValueError):  # The group is out of sight, or its limit is "max".
                 yield int((root / folder / name).read_text())
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Makes glibc reuse what a run frees, instead of handing it back and then touching new pages for the next tile.
+
+    It keeps up to twice the largest block that has been freed, if that is under 32 MiB. This block is never touched.
+    """
+    bytes(_LARGE_BLOCK)
 
 
 def git(folder: Path, *words: str, given: bytes = b"", variables: Mapping[str, str] | None = None) -> bytes:

@@ -28,7 +28,7 @@ from harness.core.config import RunConfig
 from harness.core.dtypes import DataType
 from harness.core.engine import Purpose
 from harness.core.finding import CaseError, Fault, Finding, Related
-from harness.core.host import share_of_cores
+from harness.core.host import keep_freed_memory, share_of_cores
 from harness.core.rings import resolve_rings
 from harness.ir.enums import FunctionType
 from harness.ir.nodes import Loc, Param, Program, Var
@@ -144,6 +144,7 @@ def run_lowered(lowered: Lowered, arguments: Sequence[Any], options: RunOptions)
     for listener in options.listeners:
         listener.started(RunView(machine), program)
     returned = None
+    keep_freed_memory()
     control = options.control or Control(min(torch.get_num_threads(), share_of_cores()))
     with uncollected(), control.of(machine):
         try:
