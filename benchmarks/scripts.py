@@ -177,9 +177,9 @@ def report_time(args):
     for name, there, here in results(args):
         total, other = total + here, other + there
         ratios.append(there["launch"] / here["launch"])
-        against = f", {ratios[-1]:.2f} times as fast as there ({there['launch']:.3f} s)" * bool(args.against)
+        against = f", {ratios[-1]:.2f} times as fast as there ({there['launch']:.4f} s)" * bool(args.against)
         golden = f", golden {here['golden']:.2f} s" * bool(here["golden"])
-        print(f"{name}: launch {here['launch']:.3f} s{against}{golden}", flush=True)
+        print(f"{name}: launch {here['launch']:.4f} s{against}{golden}", flush=True)
     if not ratios:
         raise SystemExit("no script launched anything")
     for clock in CLOCKS:

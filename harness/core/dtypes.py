@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import Enum
+from functools import cache
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ class DataType(Enum):
         return dtype
 
     @classmethod
+    @cache
     def from_torch(cls, dtype: torch.dtype) -> DataType:
         for member in cls:
             if f"torch.{member._carrier}" == str(dtype) or f"torch.{member.value}" == str(dtype):

@@ -71,6 +71,8 @@ class Execution:
     parameters: Mapping[str, Parameter] = field(default_factory=dict)  # By spec name. A native callable has none.
     notes: list[str] = field(default_factory=list)  # What the user should know of the launch, and is no fault.
     wide: WideKernel | None = None  # None if the engine cannot see inside the program.
+    # Gives the later runs of `wide` and `explainer` a copy of an input, as the original is about to be written.
+    replace_input: Callable[[str, torch.Tensor], None] | None = None
     # For a launch on a card: the same launch in the simulator, or None if that cannot run the program.
     simulate: Callable[[], Execution | None] | None = None
 

@@ -23,16 +23,15 @@ from harness.core.finding import CaseError, Finding, render
 from harness.core.inputs import same_bits
 from harness.core.source import Place
 from harness.core.specs import TensorSpec
-from harness.core.torch_private import writes_so_far
-from harness.debug import display
+from harness.debug import display, kept
 from harness.debug.comparisons import Comparisons, Expectation, WatchedOutput
 from harness.debug.explainer import LaunchExplainer
+from harness.debug.kept import KeptTensors, too_large
 from harness.debug.suspects import SUSPECT
+from harness.debug.torch_log import address_of
 from harness.verdict import check_logic
 
 MAX_CALLS = 64
-MAX_BYTES = 1 << 30  # Of the tensors of all those calls.
-MAX_COPIED_BYTES = 64 << 20  # Of the tensors that are copied for one call, so that it can be run again.
 
 # A tensor that is subtracted from an output was expected of it if one of these holds:
 _NEAR = 0.5  # It is within this share of its own norm.
@@ -45,23 +44,18 @@ class DirectCall:
     kernel: str
     place: Place
     specs: Sequence[TensorSpec]
-    inputs: dict[str, Tensor]  # By parameter, as they were before the call. Empty if the call was too large to keep.
+    inputs: KeptTensors
     execution: Execution | None
     outputs: dict[str, WatchedOutput] = field(default_factory=dict)
     mark: tuple[int, list[int]] = (0, [])  # Its place in the log of torch calls.
 
-    def __post_init__(self) -> None:
-        self._writes = {
-            x.name: writes_so_far(self.inputs[x.name]) for x in self.specs if self.inputs and not x.is_output
-        }
-
     def __str__(self) -> str:
         return f"the call of {self.kernel!r}{_at(self.place)}"
 
-    @property
-    def has_its_inputs(self) -> bool:
-        """Whether the inputs are unchanged. An input that was too large to copy may have been written since."""
-        return all(writes_so_far(self.inputs[name]) == writes for name, writes in self._writes.items())
+    def before_write(self, address: int) -> None:
+        for name in self.inputs.before_write(address):
+            assert self.execution and self.execution.replace_input
+            self.execution.replace_input(name, self.inputs[name])
 
     def expected(self, name: str, *, surely: bool) -> Expectation | None:
         """The nearest tensor that an output was compared with. Another kernel's output is the last choice."""
@@ -110,7 +104,9 @@ class WatchedCalls:
 
     def __init__(self) -> None:
         self.calls: deque[DirectCall] = deque()
-        self.comparisons = Comparisons()
+        self.comparisons = Comparisons(self.before_write)
+        self._bytes = 0  # Of the tensors of those calls.
+        self._borrowed: set[int] = set()  # The addresses of the memory that they may still borrow.
         self._findings: list[Finding] = []
         self._notes: list[str] = []
         self._unchecked: dict[tuple[str, str], str | None] = {}  # By kernel and output: why, or None if it was once.
@@ -129,8 +125,17 @@ class WatchedCalls:
                 )
                 self.comparisons.watch(call.outputs[name], callers[name])
         self.calls.append(call)
-        while len(self.calls) > MAX_CALLS or sum(x.nbytes for c in self.calls for x in c.inputs.values()) > MAX_BYTES:
+        self._borrowed |= call.inputs.borrowed_addresses
+        self._bytes += call.inputs.nbytes
+        while len(self.calls) > MAX_CALLS or self._bytes > kept.MAX_BYTES:
+            self._bytes -= self.calls[0].inputs.nbytes
             self._judge(self.calls.popleft(), strict=False)
+
+    def before_write(self, tensor: Tensor) -> None:
+        if self._borrowed and (address := address_of(tensor)) in self._borrowed:
+            self._borrowed.remove(address)
+            for call in self.calls:
+                call.before_write(address)
 
     def judged(self, strict: bool) -> tuple[list[Finding], list[str]]:
         """For a caller that has passed: the warnings, and what was not checked. With `strict`, warnings fail it."""
@@ -152,8 +157,8 @@ class WatchedCalls:
         for output in call.outputs.values():
             self.comparisons.forget(output)
         expected = {name: each.values.view(call.inputs[name].shape) for name, each in found.items() if each}
-        why = _too_large() if call.execution is None else "no tensor was seen compared with it"
-        if expected and not call.has_its_inputs:
+        why = too_large() if call.execution is None else "no tensor was seen compared with it"
+        if expected and not call.inputs.are_unchanged:
             expected, why = {}, "the inputs were changed after the call"
         if expected and call.execution:
             try:
@@ -183,7 +188,7 @@ class WatchedCalls:
         """`error` is what failed the caller. Gives nothing if the outputs seem to have had no part in that."""
         self.comparisons.stop()
         if not self.calls or self.calls[-1].execution is None:
-            text = f"There is no explanation of {self.calls[-1]}, as {_too_large()}." if self.calls else ""
+            text = f"There is no explanation of {self.calls[-1]}, as {too_large()}." if self.calls else ""
             return Explanation(text, [])
         elements = [element for call in self.calls for element in _worst_elements(call)]
         element = _likeliest(elements, isinstance(error, AssertionError | SystemExit))
@@ -192,11 +197,6 @@ class WatchedCalls:
         found = self._explainer(element.call, element.name).trace(element.name, element.index)
         text = f"After {element.call}, {element}.\n{render(found) or 'That call did not store it.'}"
         return Explanation(text, [each for each in found if each.code == SUSPECT])
-
-
-def _too_large() -> str:
-    most, copied = MAX_BYTES >> 20, MAX_COPIED_BYTES >> 20
-    return f"the call's tensors take more than {most} MiB, or it overwrote more than {copied} MiB that it had read"
 
 
 @dataclass

@@ -7,6 +7,7 @@ address, which may be reused or overwritten, so an operand counts only if it rea
 
 from __future__ import annotations
 
+import re
 import sys
 import traceback
 from collections import OrderedDict
@@ -23,7 +24,9 @@ from torch.overrides import TorchFunctionMode
 
 from harness.core.source import Place, caller_place, is_ours, is_users
 from harness.core.torch_private import function_modes, without_function_modes
+from harness.debug.kept import exported
 from harness.debug.torch_log import TorchLog, address_of, is_plain
+from harness.verdict.trace import tensors_in
 
 _MAX_ADDRESSES = 256  # Of the copies that are remembered.
 _MAX_EXPECTATIONS = 4  # For one output.
@@ -49,6 +52,11 @@ _JOINS = _names("cat concat concatenate stack")
 _EXPORTS = _names("numpy array")
 _READS = _names("max min amax amin sum mean norm abs lt le gt ge any all tolist item")
 _WATCHED = _COMPARISONS | _READS | _CONVERSIONS | _SELECTIONS | _JOINS | _EXPORTS
+_HANDS_OVER = _EXPORTS | _names("data_ptr dlpack storage untyped_storage")
+# The calls that may write their first operand, now or later.
+_WRITES = re.compile(
+    rf"\w*[a-z0-9]_(\.\w+)?|__(setitem|i(add|sub|mul|\w*div|mod|pow|and|x?or|[lr]shift))__|_*({'|'.join(_HANDS_OVER)})_*"
+)
 
 Selection = Tensor | slice  # Of a flat tensor.
 _ALL = slice(None)
@@ -158,12 +166,19 @@ def _agreed(name: str, result: Any) -> bool:
 class Comparisons(TorchFunctionMode):
     """Notes on each output that it watches what that output is compared with. It changes no value."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_write: Callable[[Tensor], None]) -> None:
+        """`before_write` is told of each tensor that a call is about to write, or to hand to something that may."""
         super().__init__()
+        self._before_write = before_write
         self.log = TorchLog()
         self._is_stopped = False
         self._outputs: list[WatchedOutput] = []
         self._copies: OrderedDict[int, list[_OutputCopy]] = OrderedDict()  # By address.
+
+    @property
+    def is_on(self) -> bool:
+        """In this thread."""
+        return self in function_modes()
 
     def start(self) -> None:
         """Start watching this thread, unless the script is in a mode of its own, whose end would remove ours."""
@@ -172,7 +187,7 @@ class Comparisons(TorchFunctionMode):
 
     def stop(self) -> None:
         """Stop watching. In other threads the mode stays on torch's stack, and does nothing."""
-        self._is_stopped = True
+        self._is_stopped, self._before_write = True, lambda _: None  # So that no cycle keeps the calls' tensors.
         if function_modes()[-1:] == [self]:
             self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
@@ -201,7 +216,10 @@ class Comparisons(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or self._is_stopped:
             return func(*args, **kwargs)
-        name = getattr(func, "__name__", "").strip("_")
+        name = getattr(func, "__name__", "")
+        if kwargs or _WRITES.fullmatch(name):
+            self._announce_writes(name, args, kwargs)
+        name = name.strip("_")
         if not self.log.is_full and (place := _users_place()):
             call = partial(self.log.call, func, args, kwargs, place)
         else:
@@ -221,6 +239,14 @@ class Comparisons(TorchFunctionMode):
             elif args and is_plain(result):
                 self._follow(name, partial(_repeat, func, args[1:], kwargs), args[0], result)
         return result
+
+    def _announce_writes(self, name: str, args: Any, kwargs: dict[str, Any]) -> None:
+        first = args[:1] if _WRITES.fullmatch(name) or kwargs.get("inplace") else ()
+        for tensor in filter(is_plain, tensors_in(*first, kwargs.get("out"))):
+            with suppress(RuntimeError):  # Inside `vmap` a tensor has no memory.
+                self._before_write(tensor)
+                if name.strip("_") in _HANDS_OVER:
+                    exported(tensor)
 
     def compare(self, name: str, call: Callable[[], Any], operands: Sequence[Any]) -> Any:
         """Makes the call, which compares or subtracts the two `operands`."""

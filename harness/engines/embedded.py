@@ -203,7 +203,12 @@ class Simulation:
         execution.wide = WideLaunch(self.executable, arguments, scalars, options, seconds, self._outputs)
         explainer = self._explainer(arguments, seconds, views, execution.wide)
         execution.explainer, execution.trace = explainer, explainer.trace
+        execution.replace_input = partial(self._replace_input, arguments)
         return execution
+
+    def _replace_input(self, arguments: list[Any], name: str, copy: torch.Tensor) -> None:
+        position = [spec.name for spec in self.specs].index(name)
+        arguments[position] = to_array(copy, self.program.entry.params[position].var.type.dtype)
 
     def _explainer(
         self, arguments: list[Any], seconds: float, views: dict[str, View], wide: WideLaunch

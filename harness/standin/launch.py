@@ -12,6 +12,7 @@ import torch
 
 from harness.card.host import Resident, to_array
 from harness.card.ranks.host import Session
+from harness.card.threads import one_torch_thread
 from harness.card.undefined import UndefinedSource
 from harness.core.config import RunConfig, session_config
 from harness.core.dtypes import DataType, raw_bytes
@@ -20,6 +21,7 @@ from harness.core.finding import Finding
 from harness.core.source import caller_place
 from harness.core.specs import ScalarSpec, TensorSpec
 from harness.debug import calls
+from harness.debug.kept import KeptTensors
 from harness.debug.postmortem import RECENT_CALLS, RecentCalls
 from harness.engines.embedded import Simulation, bind_arguments
 from harness.ir.enums import ParamDirection
@@ -31,6 +33,7 @@ from harness.standin.device_tensor import DeviceTensor, worker_for
 from harness.verdict import stale_outputs
 
 _POISON = 0xA5  # Each byte of an undefined integer. All ones is NaN in every float that has one.
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_tensor(value: object) -> bool:
@@ -70,8 +73,9 @@ def launch(
     simulation = Simulation(
         executable, specs, [], RunOptions(config=config, session=session or Session()), (), residents
     )
-    kept = _to_keep(program, arguments)
-    execution = simulation.execute({**arguments, **kept})
+    watched = recent.watch() if (recent := RECENT_CALLS.get()) else None
+    kept = _to_keep(program, arguments, watched) if watched else None
+    execution = simulation.execute({**arguments, **(kept or {})})
     fresh = [spec for index, spec in enumerate(specs) if index in allocated and isinstance(spec, TensorSpec)]
     stale = stale_outputs(fresh, arguments, {}, execution, partial(simulation.execute, purpose="rerun"))
     deliver([*execution.findings, *_why_undefined(execution, on_card), *stale], config)
@@ -80,10 +84,10 @@ def launch(
         if name in on_card:  # The card keeps it, and so we keep what is undefined in it.
             on_card[name].set_undefined(name, undefined)
         _copy_back(arguments[name], output, None if name in on_card else undefined)
-    if recent := RECENT_CALLS.get():
+    if watched and kept is not None:
         tensors = [spec for spec in specs if isinstance(spec, TensorSpec)]
         call = calls.DirectCall(program.name, caller_place(), tensors, kept, execution if kept else None)
-        recent.watch().add(call, arguments)
+        watched.add(call, arguments)
 
 
 @entry_point
@@ -96,19 +100,16 @@ def check_calls(recent: RecentCalls) -> list[str]:
     return notes
 
 
-def _to_keep(program: Program, arguments: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """The tensors on which the call can be run again. Empty if nobody keeps them, or if they are too large."""
+def _to_keep(program: Program, arguments: Mapping[str, Any], watched: calls.WatchedCalls) -> KeptTensors:
     tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
-    written = {tensors[var.name].data_ptr() for var in program.written}
-    read = [param.var.name for param in program.entry.params if param.direction is not ParamDirection.Out]
-    size = sum(each.nbytes for each in tensors.values())
-    # A small call is copied whole, as the caller may reuse its inputs before it is judged.
-    copied = [name for name in read if name in tensors and tensors[name].data_ptr() in written]
-    copied = list(tensors) if size <= calls.MAX_COPIED_BYTES else copied
-    too_large = size > calls.MAX_BYTES or sum(tensors[name].nbytes for name in copied) > calls.MAX_COPIED_BYTES
-    if too_large or not RECENT_CALLS.get():
-        return {}
-    return tensors | {name: tensors[name].detach().clone() for name in copied}
+    params = (param for param in program.entry.params if param.var.name in tensors)
+    read = [
+        each.var.name for each in params if each.direction is not ParamDirection.Out or each.var not in program.written
+    ]
+    written = [var.name for var in program.written]
+    for name in written:
+        watched.before_write(tensors[name])
+    return KeptTensors(tensors, read, written, watched.comparisons.is_on)
 
 
 def _check_owner(name: str, tensor: DeviceTensor, config: RunConfig) -> None:
@@ -165,6 +166,9 @@ def _why_undefined(execution: Execution, on_card: Mapping[str, DeviceTensor]) ->
 
 def _copy_back(tensor: torch.Tensor, output: torch.Tensor, undefined: torch.Tensor | None) -> None:
     elements = raw_bytes(tensor).view(-1, tensor.itemsize)  # A view, as the tensor is contiguous.
-    elements.copy_(raw_bytes(output).view_as(elements))
-    if undefined is not None:
-        elements.masked_fill_(undefined.reshape(-1, 1), 0xFF if tensor.is_floating_point() else _POISON)
+    with one_torch_thread():
+        elements.copy_(raw_bytes(output).view_as(elements))
+        if undefined is not None:
+            words = elements.view(_INTEGERS[tensor.itemsize]).view(-1)
+            poison = bytes([0xFF if tensor.is_floating_point() else _POISON] * tensor.itemsize)
+            words.masked_fill_(undefined.reshape(-1), int.from_bytes(poison, "big", signed=True))

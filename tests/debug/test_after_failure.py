@@ -9,7 +9,7 @@ import torch
 from debugkit import in_kernel, noise, run
 
 from harness.cli import main
-from harness.debug import calls
+from harness.debug import kept
 
 
 def test_only_a_failed_result_keeps_its_tensors():
@@ -132,7 +132,7 @@ def test_no_sound_element_is_blamed_on_a_guess(project):
 
 
 def test_a_call_that_is_too_large_to_keep_says_so(project, monkeypatch):
-    monkeypatch.setattr(calls, "MAX_BYTES", 100)
+    monkeypatch.setattr(kept, "MAX_BYTES", 100)
     project.write(test_calls=KERNELS + TESTS.partition("\n\n")[0])
     assert "There is no explanation of the call of 'double'" in failures(project)["test_nan"]
 

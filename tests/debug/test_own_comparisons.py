@@ -1,7 +1,10 @@
 """A caller that does its own comparing gets the verdict's check of logic, against what it compared with."""
 
+import ctypes
 import pickle
+import threading
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +13,8 @@ import torch.nn.functional as F
 from debugkit import noise
 
 from harness.core.finding import CaseError
+from harness.core.torch_private import without_function_modes
+from harness.debug import kept
 from harness.debug.postmortem import RECENT_CALLS, RecentCalls
 from harness.standin.launch import check_calls
 
@@ -182,3 +187,98 @@ def test_in_a_test_and_in_a_script(project):
     assert outcomes == {"test_right": "passed", "test_wrong": "failed", "test_unseen": "passed"}
     done = project.run_process("run", "--strict-findings", "test_model.py", module="harness")
     assert done.ret == 1 and "[mismatch, warning]" in done.out and "test_model.py:18" in done.out
+
+
+# A call borrows its large inputs. Whatever the caller does to them later, it is judged on what it was given.
+
+
+def borrowing(model, epsilon, after, before=lambda x: x):
+    """`after` gets what `before` gave. Gives the warnings, the notes, and whether the input was never copied."""
+    is_shared = []
+
+    def script():
+        x, y = noise(16, 256).bfloat16(), torch.empty(16, 256, dtype=torch.bfloat16)
+        held = before(x)
+        model["norm"](x, y, epsilon)
+        want = model["reference"](x)
+        calls = RECENT_CALLS.get().watched.calls
+        own = calls[-1]
+        after(held)
+        torch.allclose(y.float(), want.float(), **LOOSE)
+        with without_function_modes():
+            is_shared.append(own.inputs["x"].data_ptr() == x.data_ptr())
+
+    with mock.patch.object(kept, "_LEAST_BORROWED", 1024):
+        return *judged(script), is_shared[0]
+
+
+def as_numpy(x):
+    return x.view(torch.int16).numpy()
+
+
+def in_a_thread(x):
+    thread = threading.Thread(target=x[3, 5:6].zero_)
+    thread.start()
+    thread.join()
+
+
+WRITES = {
+    "method": lambda x: x.normal_(),
+    "item": lambda x: x.__setitem__((3, 5), 100.0),
+    "operator": lambda x: x.__ipow__(2),
+    "view": lambda x: x[2:].T.zero_(),
+    "data": lambda x: x.data.add_(1),
+    "out": lambda x: torch.neg(x, out=x),
+    "inplace": lambda x: F.relu(x, inplace=True),
+    "list": lambda x: torch._foreach_add_([x], 1),
+    "overload": lambda x: torch.ops.aten.add_.Scalar(x, 1),
+    "numpy": lambda x: as_numpy(x).fill(0),
+    "pointer": lambda x: ctypes.memset(x.data_ptr(), 0, 64),
+}
+
+
+def test_an_input_that_nothing_writes_is_not_copied(model):
+    warned, notes, is_shared = borrowing(model, WRONG, lambda x: x.float().mul_(2))
+    assert len(warned) == 1 and not notes and is_shared
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize(("epsilon", "count"), [(RIGHT, 0), (WRONG, 1)])
+def test_an_input_is_copied_before_it_is_written(model, write, epsilon, count):
+    warned, notes, is_shared = borrowing(model, epsilon, WRITES[write])
+    assert len(warned) == count and not notes and not is_shared
+
+
+def test_an_input_that_numpy_shares_is_copied_at_once(model):
+    warned, notes, _ = borrowing(model, RIGHT, lambda array: array.fill(0), before=as_numpy)
+    assert not warned and not notes
+
+
+def test_the_simulators_own_view_does_not_make_a_second_call_copy(model):
+    def first_call(x):
+        model["norm"](x, torch.empty_like(x), RIGHT)
+
+    assert borrowing(model, RIGHT, lambda _: None, before=first_call)[2]
+
+
+def test_an_input_that_numpy_got_between_two_calls_is_copied(model):
+    def first_call(x):
+        model["norm"](x, torch.empty_like(x), RIGHT)
+        return as_numpy(x)
+
+    assert not borrowing(model, RIGHT, lambda array: array.fill(0), before=first_call)[0]
+
+
+def test_a_later_call_may_write_the_input(model):
+    warned, _, is_shared = borrowing(model, RIGHT, lambda x: model["norm"](noise(16, 256).abs().bfloat16(), x, RIGHT))
+    assert not warned and not is_shared
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [(lambda x: x, in_a_thread), (lambda x: x.data_ptr(), lambda address: ctypes.memset(address + 5000, 0, 2))],
+    ids=["thread", "old pointer"],
+)
+def test_a_write_that_is_not_seen_coming_gives_a_note_and_no_false_alarm(model, before, after):
+    warned, notes, _ = borrowing(model, RIGHT, after, before)
+    assert not warned and "the inputs were changed after the call" in notes[0]
