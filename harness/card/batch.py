@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import repeat
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from harness.card.undefined import OriginMap
 from harness.card.values import Data, Extents, Tracked, corner, embed, everywhere
 
 _LARGEST_INDEX = 1 << 31  # The product of two smaller integers fits in an index array.
+_INDEX_DTYPES = frozenset(map(np.dtype, (np.int64, np.bool_)))
 
 _LARGEST_COPIED = 128 << 10  # A larger stack is not copied to change a part of it.
 _LARGEST_GATHERED = 16 << 10
@@ -39,7 +41,7 @@ class Varying:
         self._bounds: tuple[int, int] | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._each or (self._array.tolist() if self._array.ndim == 1 else self._array))
+        return iter(self._each or (self._array.tolist() if self.is_index else self._array))
 
     def __len__(self) -> int:
         return len(self._each or self._array)
@@ -54,6 +56,11 @@ class Varying:
         return type(self._array) is np.ndarray
 
     @property
+    def is_index(self) -> bool:
+        """Of one that has an array."""
+        return bool(self._array.ndim == 1 and self._array.dtype in _INDEX_DTYPES)
+
+    @property
     def array(self) -> Data | None:
         if self._array is None:
             self._array = _stacked(self.each)
@@ -63,12 +70,15 @@ class Varying:
         """The least and the greatest of integers. For so few, Python is quicker than NumPy."""
         if self._bounds is None:
             each = self._each = self._each or self._array.tolist()
-            self._bounds = min(each), max(each)
+            each = sorted(each)  # Quicker than `min` and `max`, as it compares integers directly.
+            self._bounds = each[0], each[-1]
         return self._bounds
 
     def take(self, positions: Data) -> Any:
         """The value in some of the iterations."""
         if type(self._array) is np.ndarray and is_row_major(self._array):
+            if len(positions) == 1 and self.is_index:
+                return self._array.item(positions[0])
             return Varying(self._array[positions])
         each = self.each
         return varying([each[position] for position in positions.tolist()])
@@ -242,8 +252,9 @@ def _stacked(values: list[Any]) -> Any:
 def varying(values: list[Any]) -> Any:
     """The value that is `values[n]` in the nth iteration."""
     first = values[0]
-    is_same = all(each is first or (type(each) is int and each == first) for each in reversed(values))
-    return first if is_same else Varying(values)
+    if type(first) is int and set(map(type, values)) == {int}:
+        return first if values.count(first) == len(values) else Varying(values)
+    return first if all(map(is_, values, repeat(first))) else Varying(values)
 
 
 def column(value: Any, size: int) -> Iterable[Any]:
@@ -251,10 +262,9 @@ def column(value: Any, size: int) -> Iterable[Any]:
     return value if isinstance(value, Varying) else repeat(value, size)
 
 
-def indices(parts: list[Any], size: int) -> Any:
+def indices(parts: Sequence[Any], size: int) -> Any:
     """A list of scalars as an op takes it. Often one that may vary, such as a valid extent, is the same in a batch."""
-    if Varying in map(type, parts):
-        parts = [varying(x.each) if type(x) is Varying and x.each[0] == x.each[-1] else x for x in parts]
+    parts = [varying(x.each) if type(x) is Varying and (each := x.each)[0] == each[-1] else x for x in parts]
     return Indices(parts, size) if Varying in map(type, parts) else tuple(parts)
 
 

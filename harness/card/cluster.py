@@ -58,6 +58,10 @@ class BlockCores:
     def become(self, name: str) -> Agent:
         """Let the cores called `name` run. If they have been running apart, they follow each other from now on."""
         latest, cores = self.latest, CORES[name]
+        first = latest.get(cores[0])
+        if first is not None and first.core == name and len(cores) < 3 and latest.get(cores[-1]) is first:
+            self.running = first  # The commonest case is spelt out, for speed.
+            return first
         before = list(dict.fromkeys(latest.get(core, self.running) for core in cores))
         if len(before) == 1 and before[0].core == name:
             self.running = before[0]

@@ -9,6 +9,7 @@ torch is imported when a function is called, as importing a kernel must not impo
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import lru_cache
 from types import SimpleNamespace
 
@@ -27,14 +28,15 @@ def is_quicker(rows: int, depth: int, columns: int, by_columns: bool) -> bool:
     return depth * columns >= _WORTH_A_CALL and has_int8_instructions() and _is_exact(rows, depth, columns, by_columns)
 
 
-def multiply(a: Data, b: Data) -> Data:
+def multiply(pairs: Iterable[tuple[Data, Data]], results: Data) -> None:
+    """Each left operand is contiguous, and no operand is read-only: see `writable`."""
     with one_torch_thread():
-        if b.strides[0] < b.strides[1]:  # The library repacks only its right operand, so that is to be the small one.
-            return int8_product(_writable(b.T), _writable(np.ascontiguousarray(a).T)).T
-        return int8_product(_writable(np.ascontiguousarray(a)), _writable(b))
+        for result, (a, b) in zip(results, pairs, strict=True):
+            is_turned = b.strides[0] < b.strides[1]  # The library repacks its right operand, so that is to be small.
+            result[:] = int8_product(b.T, a.T).T if is_turned else int8_product(a, b)
 
 
-def _writable(data: Data) -> Data:
+def writable(data: Data) -> Data:
     """The same memory. torch warns of an array that is read-only, although it only reads it."""
     interface = data.__array_interface__
     return np.asarray(
@@ -50,4 +52,5 @@ def _is_exact(rows: int, depth: int, columns: int, by_columns: bool) -> bool:
     a[:], b[:, 1:] = left[:, None], right
     a[:, -1] = 0
     expected = np.outer(left.astype(np.int64) * (depth - 1), right).astype(np.int32)
-    return np.array_equal(multiply(a, b[1:, 1:]), expected)
+    multiply([(a, b[1:, 1:])], results := np.empty((1, rows, columns), np.int32))
+    return np.array_equal(results[0], expected)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import takewhile
 from operator import is_
-from typing import Any, NamedTuple
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -17,7 +18,8 @@ from harness.card.values import Data, Extents, Partial, checked_box, settle
 _MOST = 1024  # Patches that may wait.
 
 
-class _Patch(NamedTuple):
+@dataclass(eq=False, slots=True)
+class _Patch:
     items: list[int]  # The iterations that write it.
     where: tuple[slice, ...]
     data: Data  # A stack with one part for each, or with one for all.
@@ -52,11 +54,6 @@ class Patched(Varying):
             self._put_together()
         return super().array
 
-    def take(self, positions: Data) -> Any:
-        if self._array is not None:
-            return super().take(positions)
-        return self.with_patches([self.items[position] for position in positions.tolist()], self.patches)
-
     def with_patches(self, items: list[int], patches: tuple[_Patch, ...]) -> Patched:
         return Patched(items, self.shape, self.dtype, patches)
 
@@ -64,7 +61,8 @@ class Patched(Varying):
         stack, places = np.empty((len(self), *self.shape), self.dtype), {x: n for n, x in enumerate(self.items)}
         is_defined = all(each.undef is None for each in self.patches)
         origins: Any = None if is_defined else np.zeros(stack.shape, np.int32)
-        for items, where, data, undef in self.patches:
+        for patch in self.patches:
+            items, where, data, undef = patch.items, patch.where, patch.data, patch.undef
             rows: Any = slice(None) if items == self.items else [places[item] for item in items if item in places]
             if type(rows) is list and len(rows) < len(data):
                 data = data[[item in places for item in items]] if rows else data[:0]
@@ -105,14 +103,25 @@ def pasting(speculation: Speculation, whole: Any, part: Any, at: Any) -> Any:
     return target.with_patches(items, (*target.patches, *new))
 
 
-def joined(parts: Sequence[tuple[Data, Any]], items: list[int]) -> Any:
+def joined(parts: Sequence[tuple[Data, Any]], groups: Sequence[list[int]], items: list[int]) -> Any:
     """As `batch.joined`. If a branch has patched a tile, the patches of both are joined instead of the tiles."""
-    values = [value for _, value in parts]
-    if any(type(each) is Patched and each._array is None for each in values) and all(map(_lies_as_a_copy, values)):
-        first, second = (_as_patched(value, [items[n] for n in positions.tolist()]) for positions, value in parts)
+    (_, first), (_, second) = parts
+    if (_is_pending(first) and _lies_as_a_copy(second)) or (_is_pending(second) and _lies_as_a_copy(first)):
+        first, second = _as_patched(first, groups[0]), _as_patched(second, groups[1])
         if first is not None and second is not None and (both := _joined(first, second, items)) is not None:
             return both
     return batch.joined(parts, len(items))
+
+
+def taken(value: Any, positions: Data, items: list[int]) -> Any:
+    """The value in the iterations `items`, which are at these positions."""
+    if not isinstance(value, Varying):
+        return value
+    return value.with_patches(items, value.patches) if _is_pending(value) else value.take(positions)
+
+
+def _is_pending(tile: Any) -> TypeGuard[Patched]:
+    return type(tile) is Patched and tile._array is None
 
 
 def _lies_as_a_copy(tile: Any) -> bool:
@@ -125,8 +134,12 @@ def _lies_as_a_copy(tile: Any) -> bool:
 
 def _joined(first: Patched, second: Patched, items: list[int]) -> Patched | None:
     """None if a patch that only one of them has would reach the iterations of the other."""
-    shared = sum(takewhile(bool, map(is_, first.patches, second.patches)))
-    owners = ((set(side.items), side.patches[shared:]) for side in (first, second))
-    if first.dtype != second.dtype or not all(own.issuperset(x.items) for own, patches in owners for x in patches):
-        return None
-    return first.with_patches(items, first.patches + second.patches[shared:])
+    ours, theirs = first.patches, second.patches
+    shared = min(len(ours), len(theirs))
+    if ours[:shared] != theirs[:shared]:
+        shared = sum(takewhile(bool, map(is_, ours, theirs)))
+    for side in (first, second):
+        for patch in side.patches[shared:]:
+            if patch.items is not side.items and not set(side.items).issuperset(patch.items):
+                return None
+    return first.with_patches(items, ours + theirs[shared:]) if first.dtype == second.dtype else None

@@ -26,6 +26,7 @@ _FEW_ROWS = 16  # With no more on the left, much of the time goes into packing a
 _LARGE = 16384  # Elements of such an operand.
 _PACKING = 16  # Converting and packing the right operand costs as much as this many more rows on the left.
 _WORTH_A_CALL, _WORTH_A_THREAD = 1 << 22, 1 << 24  # Multiplications. Iterations with fewer share a call of NumPy.
+_INT8_PART = 1 << 26  # Multiplications that a thread takes at a time, where `card.int8` does them.
 _MOST_CONVERTED = 1 << 20  # Elements of the right operands of one run.
 _LONGEST_CHAIN = 64  # Products that may wait, each holding its operands.
 
@@ -93,10 +94,13 @@ class _Run:
         lefts = [each if len(each) == size else each.repeat(size, 0) for each in lefts]
         if self._is_one:
             return np.concatenate(lefts, 2).astype(self._dtype)[:, None]
-        stack = np.empty((size, len(lefts), *lefts[0].shape[1:]), self._dtype)
+        stack = np.empty(
+            (size, len(lefts), *lefts[0].shape[1:]),
+            lefts[0].dtype if len({x.dtype for x in lefts}) == 1 else self._dtype,
+        )
         for step, each in enumerate(lefts):
             stack[:, step] = each
-        return stack
+        return stack.astype(self._dtype, copy=False)
 
     def products(self, part: slice) -> Data:
         """By iteration and by step."""
@@ -132,8 +136,8 @@ def _distance(earlier: _Step, later: _Step) -> int:
     return gaps.pop() if len(gaps) == 1 else 0
 
 
-def _as_one_int8_product(steps: Sequence[_Step]) -> Callable[[int], Data] | None:
-    """A function that gives an iteration's sum, if the right operands adjoin and `card.int8` is quicker for them."""
+def _as_one_int8_product(steps: Sequence[_Step]) -> Callable[[int], tuple[Data, Data]] | None:
+    """What gives the two operands of an iteration, if the right ones adjoin and `card.int8` is quicker for them."""
     right, one = steps[0].right, _first(steps[0].right)
     if not isinstance(right, Lazy) or {one.dtype, *(_first(each.left).dtype for each in steps)} != {np.dtype(np.int8)}:
         return None
@@ -142,14 +146,15 @@ def _as_one_int8_product(steps: Sequence[_Step]) -> Callable[[int], Data] | None
         return None
     if not int8.is_quicker(len(_first(lefts[0])), *shape, by_columns=one.strides[0] < one.strides[1]):
         return None
-    memory, starts, _ = right.source
+    memory, starts = int8.writable(right.source.memory), right.source.starts.tolist()
 
     def left(item: int) -> Data:
-        return np.concatenate([_some(each, slice(item, item + 1))[0] for each in lefts], 1)
+        return np.ascontiguousarray(np.concatenate([_some(each, slice(item, item + 1))[0] for each in lefts], 1))
 
     shared = left(0) if all(len(each) == 1 for each in lefts) else None
-    return lambda item: int8.multiply(
-        left(item) if shared is None else shared, np.ndarray(shape, np.int8, memory, starts[item], one.strides)
+    return lambda item: (
+        left(item) if shared is None else shared,
+        np.ndarray(shape, np.int8, memory, starts[item], one.strides),
     )
 
 
@@ -191,7 +196,10 @@ class Accumulators(Varying):
         threads = self._threads if work * self._size >= _WORTH_A_THREAD else Threads(1)
         result = np.empty((self._size, rows, columns), dtype)
         if dtype is np.int32 and work * self._size >= _WORTH_A_THREAD and (whole := _as_one_int8_product(self.steps)):
-            threads.map(lambda item: np.copyto(result[item], whole(item)), self._size)
+            parts = np.array_split(range(self._size), max(1, min(self._size, work * self._size // _INT8_PART)))
+            threads.map(
+                lambda n: int8.multiply(map(whole, parts[n]), result[parts[n][0] : parts[n][-1] + 1]), len(parts)
+            )
             return result if self.start is None else result + self.start.reshape(-1, rows, columns)
         runs = list(_runs(self.steps, dtype))
         together = max(1, _WORTH_A_CALL * len(runs) // work)

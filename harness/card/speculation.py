@@ -24,6 +24,7 @@ from harness.card.cells import Cells, are_disjoint
 from harness.card.graph import Agent, Loops, Task
 from harness.card.machine import Machine, Submission
 from harness.card.memory import Access, AccessBatch, AccessKind, Buffer, History, View, Where
+from harness.card.partials import Partials
 from harness.card.races import NoRaces
 from harness.card.rings import heap_bytes
 from harness.card.threads import Threads
@@ -233,6 +234,7 @@ class Speculation:
         if type(at) is not Indices:
             return NotImplemented
         tile = tile.corners if type(tile) is Padded and tile.undef is None else tile
+        tile = tile.defined_corners() if type(tile) is Partials else tile
         is_stacked = isinstance(tile, Varying) and tile.is_stacked
         tiles: Any = tile.array if is_stacked else list(column(tile, self.group.size))
         if type(tiles) is list and set(map(type, tiles)) != {np.ndarray}:

@@ -42,11 +42,16 @@ def bodies(stmt: Stmt) -> list[Body]:
 
 def walk(body: Iterable[Stmt]) -> Iterator[Stmt]:
     """Every statement in source order, without entering the functions that are launched or called."""
+    return iter(_flattened(body, []))
+
+
+def _flattened(body: Iterable[Stmt], found: list[Stmt]) -> list[Stmt]:
     for stmt in body:
-        yield stmt
+        found.append(stmt)
         if type(stmt) in BODIES:
-            for inner in bodies(stmt):
-                yield from walk(inner)
+            for name in BODIES[type(stmt)]:
+                _flattened(getattr(stmt, name), found)
+    return found
 
 
 def trip_count(loop: Stmt) -> int | None:
@@ -138,7 +143,7 @@ def uses(stmt: Stmt) -> list[Var]:
 
 
 def definitions(stmt: Stmt) -> Iterable[Var]:
-    if isinstance(stmt, Apply | Call):
+    if type(stmt) is Apply or type(stmt) is Call:
         return stmt.results
     if isinstance(stmt, Copy):
         return stmt.targets

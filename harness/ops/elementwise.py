@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from harness.card.batch import on_elements
+from harness.card.partials import or_partials
 from harness.card.values import (
     Data,
     Partial,
@@ -19,6 +20,7 @@ from harness.card.values import (
     corner,
     either,
     embed,
+    track,
     unbroadcast,
 )
 from harness.core.dtypes import DataType
@@ -90,16 +92,14 @@ def elementwise(
                 undef = np.maximum(undef, value.undef)
         return embed(data[where], undef[where], shape, origin)
 
-    result = dtype or given
+    def of_data(_: object, firsts: Sequence[Any], *datas: Any) -> Any:
+        return whole(None, *datas).array[(..., *corner(track(firsts[first]).valid))]
+
+    result, run, whole = dtype or given, either(compute, tracked), on_elements(compute, len(shape))
     rounds = (
         None if compute in (np.maximum, np.minimum, np.negative, np.abs, _relu, broadcast) else arithmetic_in(result)
     )
-    return Plan(
-        site.tile(result, shape),
-        batched(either(compute, tracked), on_elements(compute, len(shape))),
-        inputs,
-        rounds=rounds,
-    )
+    return Plan(site.tile(result, shape), batched(run, or_partials(whole, run, of_data)), inputs, rounds=rounds)
 
 
 def arithmetic_in(dtype: DataType) -> tuple[DataType, str] | None:

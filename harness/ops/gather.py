@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from harness.card.batch import Varying
+from harness.card.batch import Varying, on_elements
 from harness.card.machine import Machine
-from harness.card.values import NUMPY, Data, Poison, TileValue, batched, embed, settle, track, widened
+from harness.card.values import NUMPY, Data, Poison, TileValue, batched, either, embed, settle, track, widened
 from harness.core.dtypes import DataType
 from harness.core.finding import Fault
 from harness.ir.enums import MaskPattern
@@ -126,10 +126,13 @@ def gather_mask(site: Site, src: Tile, mask_pattern: MaskPattern, *, output_dtyp
             raise Fault(
                 "unsupported.gather", "a mask pattern over several partly valid rows is not simulated: use pl.fillpad"
             )
-        return widened(embed(data[:, taken].view(data.dtype if same else NUMPY[dtype]), undef[:, taken], shape, origin))
+        return widened(embed(plain(data), undef[:, taken], shape, origin))
+
+    def plain(data: Data) -> Data:
+        return data[..., taken].view(data.dtype if same else NUMPY[dtype])
 
     same = dtype is src.type.dtype
-    return Plan(site.tile(dtype, shape), run, [src], uses_bits=not same)
+    return Plan(site.tile(dtype, shape), batched(either(plain, run), on_elements(plain, 2)), [src], uses_bits=not same)
 
 
 @op("tile.gather_compare", _COMPARABLE)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from harness.card.batch import on_elements
+from harness.card.partials import or_partials
 from harness.card.values import (
     NUMPY,
     Data,
     Partial,
     TileValue,
     batched,
+    corner,
     either,
     embed,
     inline,
@@ -279,9 +281,13 @@ def _reduction(name: str, meaning: Meaning, allowed: Dtypes, near: str) -> None:
                 return embed(np.zeros_like(data.sum(axis, keepdims=True), NUMPY[dtype]), nothing, tuple(shape), origin)
             return embed(reduce(data, axis), unbroadcast(undef).max(axis, keepdims=True), tuple(shape), origin)
 
+        def of_data(_: object, firsts: Sequence[Partial], tiles: Any) -> Data:
+            corners = tiles.array[(..., *corner(firsts[0].valid))]
+            return reduce(corners, axis) if corners.size else np.zeros((len(corners), *shape), NUMPY[dtype])
+
         rounds = arithmetic_in(dtype) if name.endswith(("sum", "prod")) else None
         run = inline(either(lambda data: reduce(data, axis), tracked), f"{{reduce}}({{0}}, {axis})", reduce=reduce)
-        run = batched(run, on_elements(run.plain, len(shape))) if axis == -1 else run
+        run = batched(run, or_partials(on_elements(run.plain, len(shape)), run, of_data)) if axis == -1 else run
         plan = Plan(site.tile(dtype, shape), run, [input], rounds=rounds)
         plan.stepwise = rounds is not None
         columns = input.type.shape[-1]

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.card.batch import on_integers
+from harness.card.batch import Varying, on_integers
 from harness.card.values import NUMPY, Poison, Shortcut, batched
 from harness.core.dtypes import DataType
 from harness.core.finding import Fault
@@ -261,7 +261,13 @@ def element(site: Site, value: Scalar, dtype: DataType) -> Plan | Const:
     if isinstance(value, Const) and dtype.is_int() and value.value % 1:
         raise Fault("dtype.mixed", f"{value.value} is not a value of {dtype}; nothing is promoted, so use pl.cast")
     make, fit = NUMPY[dtype].type, converter(dtype)
-    return scalar_plan(dtype, make if dtype.is_float() else lambda a: make(fit(a)), value, exact=np.float64)
+    plan = scalar_plan(dtype, make if dtype.is_float() else lambda a: make(fit(a)), value, exact=np.float64)
+
+    def for_batch(_: object, values: Varying) -> Any:
+        """Both ways keep the low bits of an integer."""
+        return Varying(values.array.astype(make)) if values.array is not None and values.is_index else NotImplemented
+
+    return replace(plan, run=batched(plan.run, for_batch)) if isinstance(plan, Plan) and dtype.is_int() else plan
 
 
 @op("ir.slot", unit=Unit.SCALAR)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +11,10 @@ import numpy as np
 
 from harness.card.batch import on_stack, windows
 from harness.card.memory import View
+from harness.card.partials import or_partials
 from harness.card.values import (
     NUMPY,
+    Data,
     Extents,
     Partial,
     TileValue,
@@ -101,7 +103,13 @@ def _makes_whole(call: WrittenCall, **_: Any) -> None:
 def fillpad(site: Site, value: Tile, pad_value: Padding = PadValue.zero) -> Plan:
     """Fills what lies outside the valid region, and makes the whole tile valid."""
     run = inline(filler(site, value.type.dtype, pad_value), "{0}")
-    return Plan(value.type, batched(run, on_stack(lambda stack: stack)), [value])
+
+    def of_data(first: TileValue, inputs: Sequence[TileValue], tiles: Any) -> Data:
+        stack, inside = np.repeat(track(first).data[None], len(tiles), 0), corner((len(tiles), *track(inputs[0]).valid))
+        stack[inside] = tiles.array[inside]
+        return stack
+
+    return Plan(value.type, batched(run, or_partials(on_stack(lambda stack: stack), run, of_data)), [value])
 
 
 @op("tile.fillpad_inplace", updates=True, checks=[_makes_whole])
@@ -135,7 +143,8 @@ def valid(site: Site, value: Tensor | Tile, valid_shape: ValidShape | None) -> P
 
     if isinstance(value.type, TensorType):
         return Plan(replace(value.type, partial=valid_shape is not None), of_view, [value, valid_shape], alias=value)
-    return Plan(value.type, of_tile, [value, valid_shape], alias=value)
+    form = or_partials(None, of_tile, lambda _, __, tiles, extents: tiles.array)
+    return Plan(value.type, batched(of_tile, form), [value, valid_shape], alias=value)
 
 
 def _check_new_valid_shape(call: WrittenCall, input: Any, valid_rows: Any, valid_cols: Any) -> None:
@@ -169,7 +178,8 @@ def _window(site: Site, tile: Tile, shape: Shape, offset: Offsets, valid_shape: 
         return stack[(..., *checked_box("the tile", at, shape, tile.type.shape))] if wanted is None else NotImplemented
 
     type = replace(tile.type, shape=shape, nominal=None)
-    return Plan(type, batched(run, on_stack(of_stack)), [tile, offset, valid_shape], alias=tile)
+    form = or_partials(on_stack(of_stack), run, lambda _, __, tiles, at, wanted: of_stack(tiles.array, at, None))
+    return Plan(type, batched(run, form), [tile, offset, valid_shape], alias=tile)
 
 
 def _kept_axes(site: Site, shape: Indices, drop_dims: Indices | None) -> list[int]:

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from harness.card.values import NUMPY, Data, TileValue, all_defined, embed, track, unbroadcast, widened
+from harness.card.batch import on_elements
+from harness.card.values import NUMPY, Data, TileValue, all_defined, batched, either, embed, track, unbroadcast, widened
 from harness.core.dtypes import DataType
 from harness.core.finding import Fault
 from harness.ir.nodes import Const
@@ -36,15 +37,23 @@ def _order(keys: Data) -> Data:
     return np.argsort(-keys.astype(np.float32), kind="stable")
 
 
-def _rearranged(pairs: Data, undef: Data, order: Data) -> tuple[Data, Data]:
-    """`pairs` and `undef` are [..., pairs of a group, elements of a pair]."""
+def _order_of_pairs(pairs: Data) -> Data:
+    order: Data = np.lexsort((pairs.view(np.uint32)[..., 1], -pairs[..., 0].astype(np.float32)))
+    return order
+
+
+def _moved(pairs: Data, order: Data) -> Data:
+    """`pairs` is [..., pairs of a group, elements of a pair]."""
     *groups, count, width = pairs.shape
-    places = order + count * np.arange(math.prod(groups)).reshape(*groups, 1)
-    data = pairs.reshape(-1, width).take(places, 0)
+    places: Data = order + count * np.arange(math.prod(groups)).reshape(*groups, 1)
+    return pairs.reshape(-1, width).take(places, 0)
+
+
+def _rearranged(pairs: Data, undef: Data, order: Data) -> tuple[Data, Data]:
+    data = _moved(pairs, order)
     if not np.count_nonzero(unbroadcast(undef)):
         return data, all_defined(data.shape)
-    moved = undef.reshape(-1, width).take(places, 0)
-    return data, np.maximum(moved, undef[..., :1].max(-2, keepdims=True, initial=0))
+    return data, np.maximum(_moved(undef, order), undef[..., :1].max(-2, keepdims=True, initial=0))
 
 
 def _result(data: Data, undef: Data, shape: Shape, origin: int) -> TileValue:
@@ -89,16 +98,30 @@ def sort32(site: Site, src: Tile, idx: Tile) -> Plan:
         pairs, undef = np.zeros((*groups, 2 * half), element), np.zeros((*groups, 2 * half), np.int32)
         pairs[..., 0], undef[..., 0] = grouped(source.data), grouped(source.undef)
         pairs.view(np.uint32)[..., 1], undef[..., half:] = grouped(index.data), grouped(index.undef)[..., None]
-        order = np.lexsort((pairs.view(np.uint32)[..., 1], -pairs[..., 0].astype(np.float32)))
-        return _result(*_rearranged(pairs, undef, order), shape, origin)
+        return _result(*_rearranged(pairs, undef, _order_of_pairs(pairs)), shape, origin)
 
+    def plain(source: Data, index: Data) -> Data:
+        """Of one tile, or of a stack."""
+        pairs = np.zeros((*np.broadcast_shapes(source.shape, index.shape), 2 * half), element)
+        pairs[..., 0], pairs.view(np.uint32)[..., 1] = source, index
+        groups = pairs.reshape(-1, BLOCK, 2 * half)
+        return _moved(groups, _order_of_pairs(groups)).reshape(*pairs.shape[:-3], *shape)
+
+    fills = columns % BLOCK == 0 and shape[1] == 2 * half * columns
+    meaning = batched(either(plain, run), on_elements(plain, 2)) if fills else run
     behaviour = "whole FP16 sorts" if half > 1 else None
-    return Plan(site.tile(src.type.dtype, shape), run, [src, idx], uses_bits=True, behaviour=behaviour)
+    return Plan(site.tile(src.type.dtype, shape), meaning, [src, idx], uses_bits=True, behaviour=behaviour)
 
 
 def _heads(pairs: Data) -> Data:
     """Keys by which a stable sort is a merge: of a list that is not sorted, a value waits for any smaller before it."""
     return np.minimum.accumulate(pairs[..., 0], -1)
+
+
+def _order_of_merge(pairs: Data) -> Data:
+    """Each group is `WAYS` lists."""
+    *groups, count, width = pairs.shape
+    return _order(_heads(pairs.reshape(*groups, WAYS, count // WAYS, width)).reshape(*groups, count))
 
 
 def _merge_blocks(site: Site, src: Tile, block_len: Index) -> Plan:
@@ -119,12 +142,16 @@ def _merge_blocks(site: Site, src: Tile, block_len: Index) -> Plan:
         pairs, undef = (
             each[:, : groups * count * width].reshape(rows, groups, count, width) for each in source.corner()
         )
-        keys = _heads(pairs.reshape(rows, groups, WAYS, count // WAYS, width)).reshape(rows, groups, count)
-        return _result(*_rearranged(pairs, undef, _order(keys)), src.type.shape, origin)
+        return _result(*_rearranged(pairs, undef, _order_of_merge(pairs)), src.type.shape, origin)
 
-    if isinstance(block_len, Const):
-        checked(block_len.value)
-    return Plan(site.tile(src.type.dtype, src.type.shape), run, [src, block_len], uses_bits=True)
+    def plain(source: Data, length: int) -> Data:
+        """Of one tile, or of a stack."""
+        groups = source.reshape(-1, WAYS * length // width, width)
+        return _moved(groups, _order_of_merge(groups)).reshape(source.shape)
+
+    fills = isinstance(block_len, Const) and src.type.shape[1] % (WAYS * checked(block_len.value)) == 0
+    meaning = batched(either(plain, run), on_elements(plain, 2)) if fills else run
+    return Plan(site.tile(src.type.dtype, src.type.shape), meaning, [src, block_len], uses_bits=True)
 
 
 def _merge_lists(site: Site, lists: list[Tile], tmp: Scratch | None, exhausted: bool) -> Plan:

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from harness.card.batch import on_stack, transposing
+from harness.card.batch import Varying, arrays, is_row_major, on_stack, transposing
 from harness.card.memory import View
+from harness.card.partials import or_partials
 from harness.card.values import (
     NUMPY,
     Data,
@@ -115,7 +116,8 @@ def reshape(site: Site, input: Tensor | Tile, shape: Indices) -> Plan:
         site.fail("syntax.shape", f"{source.type} does not have as many elements as {list(extents)}")
     is_turned = len(extents) == 2 and 1 in extents and extents[::-1] == source.type.shape  # A row and a column.
     run = inline(lambda tile: reshaped(tile, extents), "{0}.T" if is_turned else f"{{0}}.reshape({extents})")
-    run = batched(run, on_stack(lambda stack: stack.reshape(-1, *extents)))
+    whole = on_stack(lambda stack: stack.reshape(-1, *extents))
+    run = batched(run, or_partials(whole, run, lambda _, __, tiles: tiles.array.reshape(-1, *extents)))
     return Plan(replace(source.type, shape=extents), run, [source], alias=source)
 
 
@@ -310,7 +312,11 @@ def concat(site: Site, src0: Tile, src1: Tile) -> Plan:
         data, undef = _beside(a.data[first], b.data[second]), _beside(a.undef[first], b.undef[second])
         return widened(embed(data, undef, shape, origin))
 
-    return Plan(site.tile(dtype, shape), either(_beside, tracked), [src0, src1])
+    def for_batch(_: object, *tiles: Any) -> Any:
+        stacks = arrays(tiles) if all(isinstance(each, Varying) for each in tiles) else None
+        return Varying(_beside(*stacks)) if stacks and all(map(is_row_major, stacks)) else NotImplemented
+
+    return Plan(site.tile(dtype, shape), batched(either(_beside, tracked), for_batch), [src0, src1])
 
 
 def _beside(a: Data, b: Data) -> Data:

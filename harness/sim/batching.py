@@ -23,12 +23,14 @@ from harness.ir.enums import FunctionType
 from harness.ir.nodes import Body, Function, Stmt, Var
 from harness.ir.op import Unit
 from harness.ir.types import TensorType, TileType
-from harness.ir.walk import defined_in, walk
+from harness.ir.walk import BODIES, bodies, defined_in, trip_count
 from harness.sim import lockstep
 from harness.sim.lockstep import BatchFrame, Code
 
 FEWEST = 4  # Iterations in a batch.
 _MOST = 256
+_TRIPS = 8  # Are assumed of an inner loop whose bounds are not constants.
+_BATCH_COST = 150  # Microseconds, to begin and to commit it.
 _STACK_BYTES = 512 << 10  # The largest stack of tiles. A larger one would fall out of the processor's caches.
 _PRODUCT_BYTES = 4 << 20  # A product's result is used soon after it is made.
 
@@ -36,9 +38,13 @@ _PRODUCT_BYTES = 4 << 20  # A product's result is used soon after it is made.
 class Summary(NamedTuple):
     """Of some statements, and of the functions that they call."""
 
-    ops: int
-    saved: float  # The microseconds that a batch may save for each iteration.
+    cost: float  # The microseconds that a batch takes, however few iterations it has.
+    saved: float  # Those that it may save for each iteration.
     most: int  # Iterations in a batch. 0 if there can be none.
+
+
+_NO_BATCH = Summary(0, 0, 0)
+_NESTING = frozenset((*BODIES, nodes.Call, nodes.Allocate, nodes.Dispatch))  # The statements that `_can_run` must see.
 
 
 class LoweredCode(Code, Protocol):
@@ -49,26 +55,40 @@ class LoweredCode(Code, Protocol):
     def is_plain_call(self, launch: nodes.Launch) -> bool: ...
 
 
-def _summary(code: LoweredCode, body: Body) -> Summary:
-    ops, saved, most = 0, 0.0, _MOST
-    for stmt in walk(body):
+def _summary(code: LoweredCode, body: Body, written: set[Any]) -> Summary:
+    """`written` gets the tensors that it stores to. A batch holds its stores back, so it cannot load them again."""
+    cost, saved, most = 0.0, 0.0, _MOST
+    for stmt in body:
         if op := code.ops.get(stmt):
-            unit, made = op.stmt.op.unit, op.result and op.result.type
-            ops, saved = ops + 1, saved + op.cost * bool(op.form)
-            orders_cores = op.machine and unit is Unit.CONTROL and not op.stmt.results
-            if op.stmt.effects.waits or orders_cores or stmt in code.stateful:
-                return Summary(0, 0, 0)
-            if type(made) is TileType and unit is not Unit.MEMORY and any(type(each) is Var for each in op.inputs):
+            effects, unit, made = op.stmt.effects, op.stmt.op.unit, op.result and op.result.type
+            cost, saved = cost + op.cost, saved + op.saves * bool(op.form)
+            if effects.waits or stmt in code.stateful or (op.machine and unit is Unit.CONTROL and not op.stmt.results):
+                return _NO_BATCH
+            if op.only_reads and not written.isdisjoint(effects.reads):
+                return _NO_BATCH
+            written.update(effects.writes)
+            if type(made) is TileType and unit is not Unit.MEMORY and Var in map(type, op.inputs):
                 most = min(most, (_PRODUCT_BYTES if unit is Unit.CUBE else _STACK_BYTES) // made.nbytes)
+        elif type(stmt) not in _NESTING:
+            continue
         elif not _can_run(code, stmt):
-            return Summary(0, 0, 0)
-        elif isinstance(stmt, nodes.Call | nodes.Launch):
-            callee = stmt.function if isinstance(stmt, nodes.Call) else stmt.parts[0].kernel
-            if callee not in code.summaries:
-                code.summaries[callee] = _summary(code, callee.body)
-            inner = code.summaries[callee]
-            ops, saved, most = ops + inner.ops, saved + inner.saved, min(most, inner.most)
-    return Summary(ops, saved, most)
+            return _NO_BATCH
+        else:
+            times = (trip_count(stmt) or _TRIPS) if type(stmt) is nodes.For else 1
+            for inner in _inner_summaries(code, stmt, written):
+                cost, saved, most = cost + times * inner.cost, saved + times * inner.saved, min(most, inner.most)
+            if not most:
+                return _NO_BATCH
+    return Summary(cost, saved, most)
+
+
+def _inner_summaries(code: LoweredCode, stmt: Stmt, written: set[Any]) -> list[Summary]:
+    if not isinstance(stmt, nodes.Call | nodes.Launch):
+        return [_summary(code, each, written.copy() if type(stmt) is nodes.If else written) for each in bodies(stmt)]
+    callee = stmt.function if isinstance(stmt, nodes.Call) else stmt.parts[0].kernel
+    if callee not in code.summaries:
+        code.summaries[callee] = _summary(code, callee.body, set())
+    return [code.summaries[callee]]
 
 
 def _can_run(code: LoweredCode, stmt: Stmt) -> bool:
@@ -112,10 +132,10 @@ class BatchedBody:
     @cached_property
     def _sizes(self) -> tuple[int, int]:
         """The fewest iterations for which a batch is quicker, and the most that it takes. Both are 0 if it cannot."""
-        if any(not isinstance(var.type, TensorType) for var in self._carried):
+        cost, saved, most = _summary(self.code, self.loop.body if self.loop else self.function.body, set())
+        if not saved or any(not isinstance(var.type, TensorType) for var in self._carried):
             return 0, 0
-        ops, saved, most = _summary(self.code, self.loop.body if self.loop else self.function.body)
-        return max(FEWEST, math.ceil(lockstep.OP_COST * ops / saved)) if saved else 0, most
+        return max(FEWEST, math.ceil(lockstep.COST_FACTOR * (_BATCH_COST + cost) / saved)), most
 
     def iterations(self, machine: Machine, steps: range, variables: dict[str, Any], loops: Loops) -> Iterator[int]:
         """Runs what it can of the loop in batches, and gives the indices that are left.

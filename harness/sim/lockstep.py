@@ -7,16 +7,18 @@ again afterwards.
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
 from harness.card.batch import Indices, Lazy, Padded, Varying, Windows, column, indices, varying
 from harness.card.machine import Machine, Submission
-from harness.card.patches import Patched, joined
+from harness.card.partials import Partials
+from harness.card.patches import Patched, joined, taken
 from harness.card.products import Accumulators
 from harness.card.speculation import Group, LoopStack, PendingArray, PrivateTensor, Speculation, Unbatchable
 from harness.card.undefined import Origins
@@ -25,19 +27,32 @@ from harness.core.dtypes import DataType
 from harness.ir import nodes
 from harness.ir.nodes import Body, Const, Function, Stmt, Var
 from harness.ir.op import Unit
+from harness.ir.types import TileType
 
-_VARYING = frozenset((Varying, Indices, Lazy, Padded, Patched, Windows, Accumulators, PendingArray))
+_VARYING = frozenset((Varying, Indices, Lazy, Padded, Partials, Patched, Windows, Accumulators, PendingArray))
 
-# Rough costs in microseconds, which decide only whether a batch is tried and kept on with.
-OP_COST, _SPLIT_COST, _GREATEST_LOSS = 5, 40, 1500
+# Rough times in microseconds, which decide only whether a batch is tried and kept on with.
+COST_FACTOR = 1.0  # Of all that a batch costs. With 0, whatever can be batched is.
+_SPLIT_COST, _GREATEST_LOSS = 80, 1500
 _ITEM_COST = 0.5  # What each iteration pays, on top of the plain cost, for an op that has no batched form.
-_PLAIN_COSTS = {Unit.SCALAR: 0.1, Unit.CUBE: 40.0}  # Of a call in the lowered code, or what a batch saves of a product.
+_TURNS = 8  # After each so many, a loop's gain is projected to its end.
+
+
+def _times(stmt: nodes.Apply) -> tuple[float, float]:
+    """What the op costs a batch, and what that saves of each iteration."""
+    unit = stmt.op.unit
+    if unit is Unit.CUBE:  # Most is saved in converting the right operand.
+        sizes = (math.prod(x.type.shape) for x in stmt.inputs[1:2] if isinstance(x, Var) and type(x.type) is TileType)
+        return 25, 5 + sum(sizes) / 4096
+    if stmt.effects.machine:
+        return 12, 1.5 if unit is Unit.SCALAR else 5
+    return (3, 0.15) if unit is Unit.SCALAR else (5, 1.5)
 
 
 class BatchedOp:
     """A call of an op, with all that a batch asks of it."""
 
-    __slots__ = ("cost", "form", "general", "inputs", "machine", "only_reads", "result", "stmt")
+    __slots__ = ("cost", "form", "general", "inputs", "machine", "only_reads", "result", "saves", "stmt")
 
     def __init__(self, stmt: nodes.Apply, meaning: Callable[..., Any]) -> None:
         self.stmt, self.inputs, self.machine = stmt, stmt.inputs, stmt.effects.machine
@@ -46,7 +61,7 @@ class BatchedOp:
         )
         self.only_reads = bool(stmt.effects.reads) and not stmt.effects.writes
         self.result = stmt.results[0] if len(stmt.results) == 1 else None
-        self.cost = 3 if self.machine else _PLAIN_COSTS.get(stmt.op.unit, 1.5)
+        self.cost, self.saves = _times(stmt)
 
 
 class Code(Protocol):
@@ -72,8 +87,9 @@ class BatchFrame(dict[Any, Any]):
 
     def __missing__(self, operand: Any) -> Any:
         if type(operand) is tuple:
-            return indices([*map(self.__getitem__, operand)], self._size)
-        value = self[operand] = self._code.number(operand) if isinstance(operand, Const) else self._outer(operand)
+            parts = tuple(map(self.__getitem__, operand))
+            return indices(parts, self._size) if Varying in map(type, parts) else parts
+        value = self[operand] = self._code.number(operand) if type(operand) is Const else self._outer(operand)
         return value
 
     def _inner(self, outer: Callable[[Var], Any]) -> BatchFrame:
@@ -82,42 +98,29 @@ class BatchFrame(dict[Any, Any]):
     def run(self, body: Body, depth: int) -> type[Stmt] | None:
         """Gives the kind of statement that left the body early, if one did. `depth` is that of the runtime scope."""
         allocated: list[PrivateTensor] = []  # The tensors that one block creates are allocated by one task.
-        ops = self._code.ops
+        op_of, apply = self._code.ops.get, self._apply
         for stmt in body:
-            if op := ops.get(stmt):
-                self._apply(op)
-                continue
-            left = None
-            match stmt:
-                case nodes.Apply() | nodes.Mark() | nodes.PythonStatement() | nodes.Rebinding() | nodes.Naming():
-                    pass
-                case nodes.Copy():
-                    self._assigned.update(stmt.targets)
-                    self.update(zip(stmt.targets, [self[each] for each in stmt.values], strict=True))
-                case nodes.If():
-                    left = self._branch(stmt, depth)
-                case nodes.For():
-                    left = self._loop(stmt, depth)
-                case nodes.Call():
-                    self.update(zip(stmt.results, self._call(stmt.function, stmt.args), strict=True))
-                case nodes.Return():
-                    self._returned, left = [self[each] for each in stmt.values], nodes.Return
-                case nodes.Break() | nodes.Continue():
-                    left = type(stmt)
-                case nodes.RuntimeScope():
-                    self._speculation.open_scope(depth + 1)
-                    left = self.run(stmt.body, depth + 1)
-                case nodes.Allocate():
-                    if not allocated:
-                        self._speculation.admit(stmt.loc, depth, allocated)
-                    allocated.append(self._allocate(stmt))
-                case nodes.Launch():
-                    self._launch(stmt)
-                case _:
-                    raise Unbatchable
-            if left:
+            if op := op_of(stmt):
+                apply(op)
+            elif type(stmt) is nodes.Allocate:
+                if not allocated:
+                    self._speculation.admit(stmt.loc, depth, allocated)
+                allocated.append(self._allocate(stmt))
+            elif (step := _STEPS[type(stmt)]) and (left := step(self, stmt, depth)):
                 return left
         return None
+
+    def _copy(self, stmt: nodes.Copy, depth: int) -> None:
+        self._assigned.update(stmt.targets)
+        self.update(zip(stmt.targets, [*map(self.__getitem__, stmt.values)], strict=True))
+
+    def _return(self, stmt: nodes.Return, depth: int) -> type[Stmt]:
+        self._returned = [*map(self.__getitem__, stmt.values)]
+        return nodes.Return
+
+    def _scope(self, stmt: nodes.RuntimeScope, depth: int) -> type[Stmt] | None:
+        self._speculation.open_scope(depth + 1)
+        return self.run(stmt.body, depth + 1)
 
     def _apply(self, op: BatchedOp) -> None:
         inputs, speculation = [*map(self.__getitem__, op.inputs)], self._speculation
@@ -130,12 +133,12 @@ class BatchFrame(dict[Any, Any]):
         elif op.only_reads:
             result = op.general(speculation, *inputs)
         if result is NotImplemented:
-            speculation.gain -= OP_COST + self._size * _ITEM_COST
+            speculation.gain -= op.cost + self._size * _ITEM_COST
             results = self._one_by_one(op, inputs)
             columns = [results] if op.result else zip(*results, strict=True) if op.stmt.results else []
             self.update(zip(op.stmt.results, (varying(list(each)) for each in columns), strict=True))
             return
-        speculation.gain += self._size * op.cost - OP_COST
+        speculation.gain += self._size * op.saves - op.cost
         if op.result:
             self[op.result] = result
         elif op.stmt.results:
@@ -154,7 +157,10 @@ class BatchFrame(dict[Any, Any]):
         speculation.items = speculation.group.items
         return results
 
-    def _call(self, function: Function, args: Sequence[Any]) -> Sequence[Any]:
+    def _call(self, stmt: nodes.Call, depth: int) -> None:
+        self.update(zip(stmt.results, self._enter(stmt.function, stmt.args), strict=True))
+
+    def _enter(self, function: Function, args: Sequence[Any]) -> Sequence[Any]:
         given = {param.var: self[each] for param, each in zip(function.params, args, strict=True)}
         frame = self._inner(given.__getitem__)
         frame.run(function.body, 0)
@@ -173,7 +179,12 @@ class BatchFrame(dict[Any, Any]):
     def _loop(self, loop: nodes.For, depth: int) -> type[Stmt] | None:
         bounds = self[loop.bounds]
         if type(bounds) is tuple:
-            for index in range(*bounds):
+            speculation, steps, before = self._speculation, range(*bounds), self._speculation.gain
+            for done, index in enumerate(steps):
+                if done and not done % _TURNS:
+                    projected = before + (speculation.gain - before) * len(steps) / done
+                    if COST_FACTOR * projected < -_GREATEST_LOSS:
+                        raise Unbatchable
                 if (left := self.iterate(loop, index, depth)) in (nodes.Break, nodes.Return):
                     return nodes.Return if left is nodes.Return else None
             return None
@@ -192,7 +203,7 @@ class BatchFrame(dict[Any, Any]):
 
     def iterate(self, loop: nodes.For, index: Any, depth: int) -> type[Stmt] | None:
         speculation, outside = self._speculation, self._speculation.loops
-        if speculation.gain < -_GREATEST_LOSS or time.monotonic() > self._machine.deadline:
+        if COST_FACTOR * speculation.gain < -_GREATEST_LOSS or time.monotonic() > self._machine.deadline:
             raise Unbatchable
         self[loop.index] = index
         speculation.loops = LoopStack(outside, loop.index.name, index, speculation.group)
@@ -203,21 +214,27 @@ class BatchFrame(dict[Any, Any]):
     def _split(self, chosen: Data, first: Callable[[BatchFrame], Any], second: Callable[[BatchFrame], Any]) -> None:
         """Run `first` for the chosen iterations and `second` for the others, and join what they assign."""
         speculation, whole = self._speculation, self._speculation.group
-        assigned: set[Var] = set()
-        parts, speculation.gain = [], speculation.gain - _SPLIT_COST
-        for positions, run in ((chosen.nonzero()[0], first), ((~chosen).nonzero()[0], second)):
-            speculation.group = Group([whole.items[position] for position in positions.tolist()])
-            speculation.items = speculation.group.items
-            frame = self._inner(lambda var, positions=positions: _taken(self[var], positions))  # type: ignore[misc]
+        speculation.gain -= _SPLIT_COST
+        sides, groups, frames = (chosen.nonzero()[0], (~chosen).nonzero()[0]), [], []
+        for positions, run in zip(sides, (first, second), strict=True):
+            items = speculation.items = [*map(whole.items.__getitem__, positions.tolist())]
+            speculation.group = Group(items)
+            frame = self._inner(partial(self._taken, positions, items))
             if run(frame):
                 raise Unbatchable
-            parts.append((positions, frame))
-            assigned |= frame._assigned
+            groups.append(items)
+            frames.append(frame)
         speculation.group, speculation.items = whole, whole.items
-        self._assigned |= assigned
-        for var in assigned:
-            with suppress(KeyError):  # Some iterations have no value for it, so a later use raises too.
-                self[var] = joined([(positions, frame[var]) for positions, frame in parts], whole.items)
+        for var in frames[0]._assigned | frames[1]._assigned:
+            self._assigned.add(var)
+            try:
+                parts = (sides[0], frames[0][var]), (sides[1], frames[1][var])
+            except KeyError:  # Some iterations have no value for it, so a later use raises too.
+                continue
+            self[var] = joined(parts, groups, whole.items)
+
+    def _taken(self, positions: Data, items: list[int], var: Var) -> Any:
+        return taken(self[var], positions, items)
 
     def _allocate(self, stmt: nodes.Allocate) -> PrivateTensor:
         shape = self[stmt.shape]
@@ -230,7 +247,7 @@ class BatchFrame(dict[Any, Any]):
         tensor = self[stmt.result] = PrivateTensor(shape, dtype, origin, self._speculation.group)
         return tensor
 
-    def _launch(self, launch: nodes.Launch) -> None:
+    def _launch(self, launch: nodes.Launch, depth: int) -> None:
         speculation, submission, outside = self._speculation, self._code.submissions[launch], self._speculation.loops
         held = [[self[each] for each in tensors] for tensors in submission.held]
         outputs = [self._allocate(each) for each in launch.outputs]
@@ -238,9 +255,19 @@ class BatchFrame(dict[Any, Any]):
             submission, [self[each] for each in launch.deps], held, outputs
         )
         speculation.task, speculation.loops = task, None
-        self._call(launch.parts[0].kernel, launch.parts[0].args)
+        self._enter(launch.parts[0].kernel, launch.parts[0].args)
         speculation.task, speculation.loops = None, outside
 
 
-def _taken(value: Any, positions: Data) -> Any:
-    return value.take(positions) if isinstance(value, Varying) else value
+# How each kind of statement runs, if it does anything. One that is not here ends the batch.
+_STEPS: dict[type[Stmt], Callable[[BatchFrame, Any, int], type[Stmt] | None] | None] = {
+    **dict.fromkeys((nodes.Apply, nodes.Mark, nodes.PythonStatement, nodes.Rebinding, nodes.Naming)),
+    **dict.fromkeys((nodes.Break, nodes.Continue), lambda frame, stmt, depth: type(stmt)),
+    nodes.Copy: BatchFrame._copy,
+    nodes.If: BatchFrame._branch,
+    nodes.For: BatchFrame._loop,
+    nodes.Call: BatchFrame._call,
+    nodes.Return: BatchFrame._return,
+    nodes.RuntimeScope: BatchFrame._scope,
+    nodes.Launch: BatchFrame._launch,
+}

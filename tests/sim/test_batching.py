@@ -34,7 +34,7 @@ def seeded(examples):
 def eagerly():
     """Batch whatever can be batched, even where that is slower. Gives the spy of commits."""
     with (
-        mock.patch.multiple(lockstep, OP_COST=1e-9, _SPLIT_COST=0, _ITEM_COST=0),
+        mock.patch.object(lockstep, "COST_FACTOR", 0),
         mock.patch.object(Speculation, "commit", autospec=True, side_effect=Speculation.commit) as commit,
     ):
         yield commit

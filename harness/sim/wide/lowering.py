@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from harness.card.batch import Lazy, Padded, Varying
+from harness.card.partials import Partials
 from harness.card.patches import Patched
 from harness.card.values import NUMPY, Data, Partial, Shortcut
 from harness.core.dtypes import DataType
@@ -233,6 +234,8 @@ def _widened_batch(result: Any, computes: bool) -> Any:
         return Lazy(result.source, FP64) if result.dtype in _NARROW else result
     if type(result) is Patched:
         return NotImplemented if result.dtype in _NARROW else result
+    if type(result) is Partials:
+        return NotImplemented if result.stack.dtype in _NARROW else result
     if type(result) is not Varying:
         return result
     if computes:
