@@ -23,7 +23,7 @@ _LARGEST_INDEX = 1 << 31  # The product of two smaller integers fits in an index
 _INDEX_DTYPES = frozenset(map(np.dtype, (np.int64, np.bool_)))
 
 _LARGEST_COPIED = 128 << 10  # A larger stack is not copied to change a part of it.
-_LARGEST_GATHERED = 16 << 10
+LARGEST_GATHERED = 16 << 10
 Form = Callable[..., Any]
 
 
@@ -202,9 +202,7 @@ class Windows(Varying):
     def tiles(self) -> Varying:
         """What they hold. Small windows are copied into a stack, and large ones are left where they lie."""
         source = self.source
-        return (
-            Varying(source.gather()) if source.first.nbytes <= _LARGEST_GATHERED else Lazy(source, source.first.dtype)
-        )
+        return Varying(source.gather()) if source.first.nbytes <= LARGEST_GATHERED else Lazy(source, source.first.dtype)
 
 
 def windows(view: Any, at: Any, shape: Any) -> Any:

@@ -69,43 +69,49 @@ class _Step(NamedTuple):
 
 
 class _Run:
-    """Products that follow each other in a chain, and whose right operands are windows at even distances.
+    """Products that follow each other in a chain, and whose windows are at even distances.
 
     A sum of integers is the same in any order. So if those windows adjoin, they make one deeper product.
     """
 
-    def __init__(self, steps: Sequence[_Step], distance: int, dtype: Any) -> None:
-        self._lefts, right = [each.left for each in steps], steps[0].right
-        self._dtype, one = np.float64 if dtype is np.float64 else np.float32, _first(right)
-        self._is_one = dtype is np.int32 and distance == len(one) * one.strides[0]
-        is_shared = all(isinstance(each, np.ndarray) and len(each) == 1 for each in self._lefts)
-        self._shared_left = self._left_stack(slice(None)) if is_shared else None
+    def __init__(self, steps: Sequence[_Step], distances: tuple[int, int] | None, dtype: Any) -> None:
+        right, one = steps[0].right, _first(steps[0].right)
+        self._dtype = np.float64 if dtype is np.float64 else np.float32
+        is_one = dtype is np.int32 and distances == _adjoining(steps[0])
+        self._left = _side_by_side([each.left for each in steps], is_one)
         if isinstance(right, Lazy):
-            memory, starts, _ = right.source
-            shape = (1, len(steps) * len(one), one.shape[1]) if self._is_one else (len(steps), *one.shape)
-            chain: Data = np.ndarray(shape, one.dtype, memory, starts[0], (distance, *one.strides))
-            self._right: Data | Lazy = Lazy(Strided(memory, starts, chain), right.dtype)
+            shape = (1, len(steps) * len(one), one.shape[1]) if is_one else (len(steps), *one.shape)
+            self._right: Data | Lazy = _chained(right, shape, (distances or _adjoining(steps[0]))[1])
         else:
             self._right = (_packed(right, self._dtype) if len(right) == 1 else right)[:, None]
-
-    def _left_stack(self, part: slice) -> Data:
-        lefts = [_some(each, part) for each in self._lefts]
-        size = max(map(len, lefts))
-        lefts = [each if len(each) == size else each.repeat(size, 0) for each in lefts]
-        if self._is_one:
-            return np.concatenate(lefts, 2).astype(self._dtype)[:, None]
-        stack = np.empty(
-            (size, len(lefts), *lefts[0].shape[1:]),
-            lefts[0].dtype if len({x.dtype for x in lefts}) == 1 else self._dtype,
-        )
-        for step, each in enumerate(lefts):
-            stack[:, step] = each
-        return stack.astype(self._dtype, copy=False)
+        if isinstance(self._left, np.ndarray) and len(self._left) == 1:
+            self._left = self._left.astype(self._dtype, copy=False)
 
     def products(self, part: slice) -> Data:
         """By iteration and by step."""
-        left = self._left_stack(part) if self._shared_left is None else self._shared_left
+        left = np.ascontiguousarray(_some(self._left, part), self._dtype)
         return _contract(left, _packed(_some(self._right, part), self._dtype))
+
+
+def _chained(operand: Lazy, shape: Extents, distance: int) -> Lazy:
+    memory, starts, one = operand.source
+    chain: Data = np.ndarray(shape, one.dtype, memory, starts[0], (distance, *one.strides))
+    return Lazy(Strided(memory, starts, chain), operand.dtype)
+
+
+def _side_by_side(lefts: Sequence[Data | Lazy], as_one: bool) -> Data | Lazy:
+    """The left operands of several steps, by iteration and by step. `as_one` joins the steps into one wide matrix."""
+    first, (rows, depth) = lefts[0], _first(lefts[0]).shape
+    if isinstance(first, Lazy):
+        shape = (1, rows, len(lefts) * depth) if as_one else (len(lefts), rows, depth)
+        return _chained(first, shape, _distance(first, lefts[1]) if lefts[1:] else first.source.first.nbytes)
+    stacks = [np.asarray(each) for each in lefts]
+    size, dtypes = max(map(len, stacks)), {each.dtype for each in stacks}
+    extents = (size, rows, len(stacks), depth) if as_one else (size, len(stacks), rows, depth)
+    whole = np.empty(extents, dtypes.pop() if len(dtypes) == 1 else np.float64)
+    for step, each in enumerate(stacks):
+        (whole.swapaxes(1, 2) if as_one else whole)[:, step] = each
+    return whole.reshape(size, 1, rows, -1) if as_one else whole
 
 
 def _some(operand: Data | Lazy, part: slice) -> Data:
@@ -115,21 +121,36 @@ def _some(operand: Data | Lazy, part: slice) -> Data:
 
 
 def _runs(steps: Sequence[_Step], dtype: Any) -> Iterator[_Run]:
-    run, distance, one = [steps[0]], 0, _first(steps[0].right)
+    run, distances, one = [steps[0]], None, _first(steps[0].right)
     longest = min(_MOST_CONVERTED // one.size, _EXACT_DEPTH // len(one) if dtype is np.int32 else len(steps))
     for step in steps[1:]:
-        gap = _distance(run[-1], step)
-        if gap <= 0 or distance not in (0, gap) or len(run) >= longest:
-            yield _Run(run, distance, dtype)
-            run, gap = [], 0
-        run, distance = [*run, step], gap
-    yield _Run(run, distance, dtype)
+        gaps = _distances(run[-1], step)
+        if gaps is None or distances not in (None, gaps) or len(run) >= longest:
+            yield _Run(run, distances, dtype)
+            run, gaps = [], None
+        run, distances = [*run, step], gaps
+    yield _Run(run, distances, dtype)
 
 
-def _distance(earlier: _Step, later: _Step) -> int:
-    """How many bytes the right operand moves on. 0 unless that is all that differs, and the same in each iteration."""
-    assert isinstance(earlier.right, Lazy) and isinstance(later.right, Lazy)
-    (memory, starts, first), other = earlier.right.source, later.right.source
+def _distances(earlier: _Step, later: _Step) -> tuple[int, int] | None:
+    """How far both operands move on; left ones that are stacks count as adjoining. None if they make no run."""
+    are_stacks = not (isinstance(earlier.left, Lazy) or isinstance(later.left, Lazy))
+    left = _adjoining(earlier)[0] if are_stacks else _distance(earlier.left, later.left)
+    right = _distance(earlier.right, later.right)
+    return (left, right) if left > 0 and right > 0 else None
+
+
+def _adjoining(step: _Step) -> tuple[int, int]:
+    """The distances to a next step that goes on where this one ends, along the depth of the product."""
+    left, right = _first(step.left), _first(step.right)
+    return left.shape[1] * left.strides[1], len(right) * right.strides[0]
+
+
+def _distance(earlier: Data | Lazy, later: Data | Lazy) -> int:
+    """How many bytes a window moves on. 0 unless that is all that differs, and the same in each iteration."""
+    if not (isinstance(earlier, Lazy) and isinstance(later, Lazy)):
+        return 0
+    (memory, starts, first), other = earlier.source, later.source
     if other.memory is not memory or (first.dtype, first.strides) != (other.first.dtype, other.first.strides):
         return 0
     gaps: set[int] = set((other.starts - starts).tolist())
@@ -137,23 +158,19 @@ def _distance(earlier: _Step, later: _Step) -> int:
 
 
 def _as_one_int8_product(steps: Sequence[_Step]) -> Callable[[int], tuple[Data, Data]] | None:
-    """What gives the two operands of an iteration, if the right ones adjoin and `card.int8` is quicker for them."""
-    right, one = steps[0].right, _first(steps[0].right)
-    if not isinstance(right, Lazy) or {one.dtype, *(_first(each.left).dtype for each in steps)} != {np.dtype(np.int8)}:
+    """What gives the two operands of an iteration, if those of the steps adjoin and `card.int8` is quicker for them."""
+    lefts, rights = zip(*steps, strict=True)
+    right, one = rights[0], _first(rights[0])
+    if not isinstance(right, Lazy) or {one.dtype, *(_first(each).dtype for each in lefts)} != {np.dtype(np.int8)}:
         return None
-    shape, lefts = (len(steps) * len(one), one.shape[1]), [each.left for each in steps]
-    if any(_distance(*pair) != len(one) * one.strides[0] for pair in pairwise(steps)):
+    if any(_distances(*pair) != _adjoining(steps[0]) for pair in pairwise(steps)):
         return None
+    shape = len(steps) * len(one), one.shape[1]
     if not int8.is_quicker(len(_first(lefts[0])), *shape, by_columns=one.strides[0] < one.strides[1]):
         return None
-    memory, starts = int8.writable(right.source.memory), right.source.starts.tolist()
-
-    def left(item: int) -> Data:
-        return np.ascontiguousarray(np.concatenate([_some(each, slice(item, item + 1))[0] for each in lefts], 1))
-
-    shared = left(0) if all(len(each) == 1 for each in lefts) else None
+    left, memory, starts = _side_by_side(lefts, True), int8.writable(right.source.memory), right.source.starts
     return lambda item: (
-        left(item) if shared is None else shared,
+        np.require(_some(left, slice(item, item + 1))[0, 0], requirements=["C", "W"]),
         np.ndarray(shape, np.int8, memory, starts[item], one.strides),
     )
 

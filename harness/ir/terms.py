@@ -46,6 +46,8 @@ TRUNCATING = FLOORING | {
 
 def evaluate(term: Term, values: Mapping[Any, Any], meaning: Mapping[str, Callable[..., Any]]) -> Any:
     if isinstance(term, tuple):
+        if len(term) == 3:  # The commonest form is spelt out, for speed.
+            return meaning[term[0]](evaluate(term[1], values, meaning), evaluate(term[2], values, meaning))
         return meaning[term[0]](*(evaluate(operand, values, meaning) for operand in term[1:]))
     return term if isinstance(term, int) else values[term]
 

@@ -34,7 +34,7 @@ def as_compiled(site: Site, value: Any, operands: Any, names: Any, written: Any,
     indices = [name for name, operand in zip(names, operands, strict=True) if operand.type.dtype is DataType.INDEX]
 
     def run(machine: Machine, ours: Any, values: tuple[Any, ...]) -> Any:
-        if any(type(each) is Poison for each in (ours, *values)):
+        if type(ours) is Poison or Poison in map(type, values):
             return ours
         named = dict(zip(names, values, strict=True))
         compiled = by_indices.get(tuple((name, named[name]) for name in unrolled))

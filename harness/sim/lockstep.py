@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from harness.card.batch import Indices, Lazy, Padded, Varying, Windows, column, indices, varying
+from harness.card.batch import LARGEST_GATHERED, Indices, Lazy, Padded, Varying, Windows, column, indices, varying
 from harness.card.machine import Machine, Submission
 from harness.card.partials import Partials
 from harness.card.patches import Patched, joined, taken
@@ -40,13 +40,16 @@ _TURNS = 8  # After each so many, a loop's gain is projected to its end.
 
 def _times(stmt: nodes.Apply) -> tuple[float, float]:
     """What the op costs a batch, and what that saves of each iteration."""
-    unit = stmt.op.unit
-    if unit is Unit.CUBE:  # Most is saved in converting the right operand.
-        sizes = (math.prod(x.type.shape) for x in stmt.inputs[1:2] if isinstance(x, Var) and type(x.type) is TileType)
-        return 25, 5 + sum(sizes) / 4096
+    types = (each.type for each in (*stmt.inputs, *stmt.results) if type(each) is Var)
+    unit, tiles = stmt.op.unit, [each for each in types if type(each) is TileType]
+    size = tiles[-1].nbytes if tiles else 0
+    if unit is Unit.CUBE and len(tiles) > 1:  # Most is saved on a large right operand, which joins a chain.
+        return (25, 5 + math.prod(tiles[1].shape) / 4096) if tiles[1].nbytes > LARGEST_GATHERED else (70, 5)
+    if unit is Unit.SCALAR:
+        return (12, 1.5) if stmt.effects.machine else (3, 0.15)
     if stmt.effects.machine:
-        return 12, 1.5 if unit is Unit.SCALAR else 5
-    return (3, 0.15) if unit is Unit.SCALAR else (5, 1.5)
+        return 12, 5 - (size / 4096 if size <= LARGEST_GATHERED else 0)  # A batch copies a small tile once more.
+    return 5, 1.5
 
 
 class BatchedOp:

@@ -11,7 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from simkit import simulate, source_of
 
@@ -89,6 +89,8 @@ SOUND = [
     "at = pl.col_expand(pl.full([8, 32], dtype=pl.INT32, value=0), pl.reshape(n[:], [1, 32]))\n"
     "a = pl.gather(a, dim=-1, index=at)",
     "a = pl.add(a, pl.fillpad(pl.slice(x, [8, 32], [i, 0], valid_shape=[5, 24])))",
+    "a = pl.concat(a[:, 16:32], pl.neg(a[:, 0:16]))",
+    "a = pl.mul(a, pl.cast(pl.add(pl.full([8, 32], dtype=pl.INT32, value=1), pl.read(n, [i])), pl.FP32))",
 ]
 OTHERS = [
     "a = pl.add(a, y[0:8, :])",
@@ -131,6 +133,63 @@ def test_iterations_that_meet_or_fault(head, step):
 @given(st.sampled_from(list(HEADS)), st.lists(st.sampled_from(SOUND + OTHERS[:8]), min_size=1, max_size=5))
 def test_any_kernel_gives_the_same_bits_and_findings(head, steps):
     same_both_ways(TENSORS, kernel(head, steps), GIVEN)
+
+
+# `a` is partly valid, or partly undefined, in the same way in each iteration.
+NARROWED = [
+    "a = pl.set_validshape(a, 5, 24)",
+    "a = pl.slice(x, [8, 32], [i, 0], valid_shape=[3, 32])",
+    "a = pl.add(a, pl.slice(x, [8, 32], [0, 0], valid_shape=[6, 8]))",
+    "a = pl.add(a, never[0:8, :])",
+]
+ON_NARROWED = [
+    *NARROWED,
+    "a = pl.exp(pl.mul(a, pl.read(x, [i, 3])))",
+    "a = pl.add(x[8:16, :], a)",
+    "a = pl.cast(pl.cast(a, pl.BF16), pl.FP32)",
+    "a = pl.row_expand_sub(a, pl.row_max(a))",
+    "a = pl.row_expand_add(x[8:16, :], pl.row_sum(a))",
+    "a = pl.col_expand_mul(a, a[2:3, :])",
+    "a = pl.reshape(pl.neg(pl.reshape(pl.set_validshape(a, 4, 32), [16, 16])), [8, 32])",
+    "a = pl.set_validshape(a, 8, 32)",
+    "a = pl.set_validshape(a, 0, 32)",
+    "a = pl.set_validshape(a, 8, 32 - i)",
+    "a = pl.fillpad(a, pad_value=pl.PadValue.max)",
+    f"z{ROWS} = pl.fillpad(a)",
+    "z = pl.assemble(z, a, [i * 8, 0])",
+    "if i % 3 == 0:\n    a = pl.neg(a)",
+]
+
+
+@seeded(80)
+@given(st.sampled_from(NARROWED), st.lists(st.sampled_from(ON_NARROWED), min_size=1, max_size=5))
+def test_tiles_that_are_partly_valid_alike(first, steps):
+    body = kernel("blocks", [first, *steps]).replace(f"y{ROWS} = a", "y = pl.assemble(y, a, [i * 8, 0])")
+    assume(simulate(TENSORS, body, given=GIVEN).compiled)
+    same_both_ways(TENSORS, body, GIVEN)
+
+
+def test_partly_valid_tiles_stay_in_one_stack():
+    steps = [NARROWED[0], *ON_NARROWED[4:10], "a = pl.fillpad(a)"]
+    one_by_one = lockstep.BatchFrame._one_by_one
+    with mock.patch.object(lockstep.BatchFrame, "_one_by_one", autospec=True, side_effect=one_by_one) as spy:
+        _, batches = same_both_ways(TENSORS, kernel("blocks", steps), GIVEN)
+    singly = {call.args[1].stmt.op.name for call in spy.call_args_list}
+    assert batches == 1 and singly == {"get_block_idx", "element", "assemble"}  # The store has undefined elements.
+
+
+@pytest.mark.parametrize("values", ["pl.neg(x[i : i + 1, :])", "pl.maximum(x[i : i + 1, :], 0.5)"])
+def test_sorts_keep_their_bits(values):
+    body = f"""
+        for i in pl.spmd(8):
+            pairs = pl.sort32({values}, pl.arange(0, [1, 256], dtype=pl.UINT32))
+            pairs = pl.mrgsort(pairs, block_len=64)
+            y[i : i + 1, :] = pl.gather(pairs, mask_pattern=pl.tile.MaskPattern.P0101)
+            m[i : i + 1, :] = pl.gather(pairs, mask_pattern=pl.tile.MaskPattern.P1010, output_dtype=pl.INT32)
+        """
+    rows = "pl.Tensor[[8, 256], pl.FP32]"
+    tensors = f"x: {rows}, y: pl.Out[{rows}], m: pl.Out[pl.Tensor[[8, 256], pl.INT32]]"
+    assert same_both_ways(tensors, body, {})[1] == 1
 
 
 PATCHES = [
@@ -207,9 +266,9 @@ def test_large_products_share_threads_and_keep_their_bits():
 @seeded(40)
 @given(
     dtype=st.sampled_from(["FP32", "BF16", "FP16", "INT8"]),
-    sizes=st.sampled_from([(16, 64, 32), (16, 128, 128), (32, 64, 160), (16, 96, 192)]),
+    sizes=st.sampled_from([(16, 64, 32), (16, 128, 128), (32, 64, 160), (16, 96, 192), (32, 160, 64)]),
     is_turned=st.booleans(),
-    left=st.sampled_from(["a, 0", "a, i * 4", "half, 0", "half, i"]),  # `half` is undefined from row 8 on.
+    left=st.sampled_from(["a, 0", "a, i * 4", "a, i * j", "half, 0", "half, i"]),  # `half` is undefined from row 8 on.
     column=st.sampled_from(["i * 192", "0", f"{CHOSEN} * 32"]),
     depths=st.sampled_from(["j * 128", "j * j * 32", "384 - j * 128", "j * 64 + i * 32", "j * i * 32"]),
     valid=st.sampled_from([(0, 0), (7, 0), (0, 8), (7, 8)]),
