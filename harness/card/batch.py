@@ -344,6 +344,9 @@ def transposing(order: Sequence[int], transpose: Callable[[Any], Any]) -> Form:
     whole = on_stack(lambda stack: stack.transpose(0, *(axis + 1 for axis in order)))
 
     def form(batch: object, tile: Any) -> Any:
+        if type(tile) is Lazy:
+            memory, starts, first = tile.source
+            return Lazy(Strided(memory, starts, first.transpose(order)), tile.dtype)
         if type(tile) is not Padded or tile.undef is not None:
             return whole(batch, tile)
         if (corners := whole(batch, tile.corners)) is NotImplemented:

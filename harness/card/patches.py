@@ -13,7 +13,7 @@ import numpy as np
 from harness.card import batch
 from harness.card.batch import Indices, Varying, arrays, is_row_major
 from harness.card.speculation import Speculation
-from harness.card.values import Data, Extents, Partial, checked_box, settle
+from harness.card.values import Data, Extents, Overlay, Partial, checked_box, settle
 
 _MOST = 1024  # Patches that may wait.
 
@@ -105,6 +105,7 @@ def pasting(speculation: Speculation, whole: Any, part: Any, at: Any) -> Any:
 
 def joined(parts: Sequence[tuple[Data, Any]], groups: Sequence[list[int]], items: list[int]) -> Any:
     """As `batch.joined`. If a branch has patched a tile, the patches of both are joined instead of the tiles."""
+    parts = [(places, settle(x.data, x.valid, x.undef) if type(x) is Overlay else x) for places, x in parts]
     (_, first), (_, second) = parts
     if (_is_pending(first) and _lies_as_a_copy(second)) or (_is_pending(second) and _lies_as_a_copy(first)):
         first, second = _as_patched(first, groups[0]), _as_patched(second, groups[1])

@@ -213,10 +213,9 @@ class Accumulators(Varying):
         threads = self._threads if work * self._size >= _WORTH_A_THREAD else Threads(1)
         result = np.empty((self._size, rows, columns), dtype)
         if dtype is np.int32 and work * self._size >= _WORTH_A_THREAD and (whole := _as_one_int8_product(self.steps)):
-            parts = np.array_split(range(self._size), max(1, min(self._size, work * self._size // _INT8_PART)))
-            threads.map(
-                lambda n: int8.multiply(map(whole, parts[n]), result[parts[n][0] : parts[n][-1] + 1]), len(parts)
-            )
+            items, each = range(self._size), max(1, _INT8_PART // work)
+            parts = [slice(first, first + each) for first in items[::each]]
+            threads.map(lambda n: int8.multiply(map(whole, items[parts[n]]), result[parts[n]]), len(parts))
             return result if self.start is None else result + self.start.reshape(-1, rows, columns)
         runs = list(_runs(self.steps, dtype))
         together = max(1, _WORTH_A_CALL * len(runs) // work)
@@ -300,7 +299,9 @@ def _matrices(tile: Any) -> Any:
     one: Any
     if type(tile) is Lazy:
         memory, starts, one = tile.source
-        operand: Any = Lazy(Strided(memory, starts, one := one.reshape(one.shape[-2:])), tile.dtype)
+        operand: Any = (
+            tile if one.ndim == 2 else Lazy(Strided(memory, starts, one := one.reshape(one.shape[-2:])), tile.dtype)
+        )
     elif (one := _stack(tile)) is None:
         return None
     else:
