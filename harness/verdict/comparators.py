@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -26,42 +26,48 @@ class ErrorShares:
     allowed: Tensor | None = None  # The largest error that each element may have, if the rule has such a thing.
 
 
+@dataclass(frozen=True)
 class Comparator:
     """The default: every element within its tolerance."""
 
+    regions: tuple[Any, ...] = field(default=(), kw_only=True)  # What `region` was given, the outermost first.
+
+    uses_tolerance = True
+    is_elementwise = True  # It asks just that each element be within its tolerance.
+    wants_same_values = True  # A right kernel gives the golden's values, apart from rounding.
+
     def region(self, output: Output) -> Tensor:
         """The elements to compare, unless the golden is NaN there."""
-        return torch.ones(output.expected.shape, dtype=torch.bool)
+        selected = torch.ones(output.expected.shape, dtype=torch.bool)
+        for where in self.regions:
+            selected &= _mask_of(where, output)
+        return selected
 
     def is_users(self, output: Output) -> bool:
         """Whether the user chose how strict it is."""
-        return output.rtol is not None or output.atol is not None
-
-    def uses_tolerance(self) -> bool:
-        return True
-
-    def is_elementwise(self) -> bool:
-        """Whether it asks just that each element be within its tolerance."""
-        return True
-
-    def wants_same_values(self) -> bool:
-        """Whether a right kernel gives the golden's values, apart from rounding."""
-        return True
+        return not self.is_elementwise or output.rtol is not None or output.atol is not None
 
     def compare(self, output: Output, got: Tensor, compared: Tensor, *, derive: bool) -> ErrorShares:
         share, allowed = output.share(got, compared, derive=derive)
         return ErrorShares(share, output.rule, allowed if output.is_real else None)
 
 
+def _mask_of(region: Any, output: Output) -> Tensor:
+    with blaming("golden.comparator", f"the region of {output.spec.name!r}", output.spec.place):
+        where = region(_Copies(output.reference.golden.inputs)) if callable(region) else region
+        mask = torch.zeros(output.expected.shape, dtype=torch.bool)
+        if isinstance(where, Tensor) and where.dtype == torch.bool:
+            mask |= where
+        elif where is None:  # As an index it would select everything.
+            raise TypeError("a region is an index or a boolean mask, not None")
+        else:
+            mask[where] = True
+    return mask
+
+
 class _OwnRule(Comparator):
-    def is_users(self, output: Output) -> bool:
-        return True
-
-    def uses_tolerance(self) -> bool:
-        return False
-
-    def is_elementwise(self) -> bool:
-        return False
+    uses_tolerance = False
+    is_elementwise = False
 
 
 @dataclass(frozen=True)
@@ -84,11 +90,7 @@ class _Outliers(Comparator):
     share: float
     cap: float
 
-    def is_elementwise(self) -> bool:
-        return False
-
-    def is_users(self, output: Output) -> bool:
-        return True
+    is_elementwise = False
 
     def compare(self, output: Output, got: Tensor, compared: Tensor, *, derive: bool) -> ErrorShares:
         plain = super().compare(output, got, compared, derive=derive)
@@ -100,47 +102,13 @@ class _Outliers(Comparator):
 
 
 @dataclass(frozen=True)
-class _Region(Comparator):
-    where: Any
-    inner: Comparator
-
-    def region(self, output: Output) -> Tensor:
-        with blaming("golden.comparator", f"the region of {output.spec.name!r}", output.spec.place):
-            where = self.where(_Copies(output.reference.golden.inputs)) if callable(self.where) else self.where
-            mask = torch.zeros(output.expected.shape, dtype=torch.bool)
-            if isinstance(where, Tensor) and where.dtype == torch.bool:
-                mask |= where
-            elif where is None:  # As an index it would select everything.
-                raise TypeError("a region is an index or a boolean mask, not None")
-            else:
-                mask[where] = True
-        return mask & self.inner.region(output)
-
-    def is_users(self, output: Output) -> bool:
-        return self.inner.is_users(output)
-
-    def uses_tolerance(self) -> bool:
-        return self.inner.uses_tolerance()
-
-    def is_elementwise(self) -> bool:
-        return self.inner.is_elementwise()
-
-    def wants_same_values(self) -> bool:
-        return self.inner.wants_same_values()
-
-    def compare(self, output: Output, got: Tensor, compared: Tensor, *, derive: bool) -> ErrorShares:
-        return self.inner.compare(output, got, compared, derive=derive)
-
-
-@dataclass(frozen=True)
 class _TopK(_OwnRule):
     scores: str | Callable[[Mapping[str, Tensor]], Tensor]
     dim: int
     ordered: bool
     atol: float
 
-    def wants_same_values(self) -> bool:
-        return False
+    wants_same_values = False
 
     def compare(self, output: Output, got: Tensor, compared: Tensor, *, derive: bool) -> ErrorShares:
         with blaming("golden.comparator", f"top_k of {output.spec.name!r}", output.spec.place):
@@ -256,7 +224,8 @@ def region(where: Any, compare: Comparator | Callable[[Tensor, Tensor], object] 
 
     `where` is an index such as `np.s_[:5, :17]`, a boolean mask, or a function of the case's tensors that returns one.
     """
-    return _Region(where, as_comparator(compare))
+    inner = as_comparator(compare)
+    return replace(inner, regions=(where, *inner.regions))
 
 
 def top_k(

@@ -204,14 +204,14 @@ class _Judgement:
         by `atol` or as an outlier. Anything else is a warning. It replaces the output's warnings `since` that position.
         """
         output = check.output
-        may_fail = may_fail and check.comparator.uses_tolerance()
-        if not check.comparator.wants_same_values() or (may_fail and output.rtol == output.atol == 0):
+        may_fail = may_fail and check.comparator.uses_tolerance
+        if not check.comparator.wants_same_values or (may_fail and output.rtol == output.atol == 0):
             return torch.inf
         found = self._without_tolerance(output, compared)
         if found is None:
             return torch.inf
         limit = max(output.rtol or 0, output.atol or 0) if output.is_real else 0
-        is_lenient = bool(output.atol) or not check.comparator.is_elementwise()
+        is_lenient = bool(output.atol) or not check.comparator.is_elementwise
         for fault in (each for each in found.faults if each.severity == "error"):
             if (
                 may_fail
@@ -226,7 +226,7 @@ class _Judgement:
             del self.verdict.findings[since:]
         failed = any(fault.severity == "error" for fault in found.faults)
         self._accept(output, compared, replace(found, used=found.used if failed else 0.0))
-        has_sharpness = self.assessor.can_widen and check.comparator.uses_tolerance() and output.is_real
+        has_sharpness = self.assessor.can_widen and check.comparator.uses_tolerance and output.is_real
         return max(found.sharpness, limit) if has_sharpness else torch.inf
 
     def _beyond_rtol(self, output: Output) -> Tensor:
@@ -266,11 +266,11 @@ class _Judgement:
     def _by_wide_runs(self, check: OutputCheck, compared: Tensor) -> float | None:
         """Gives the sharpness, or None if this output must be judged another way."""
         output, comparator = check.output, check.comparator
-        if not (self.assessor.can_widen and output.is_derived and comparator.uses_tolerance()):
+        if not (self.assessor.can_widen and output.is_derived and comparator.uses_tolerance):
             return None
         with self._deriving():
             try:
-                if comparator.is_elementwise():
+                if comparator.is_elementwise:
                     found = self.assessor.judge_floats(output, compared)
                     self._accept(output, compared, found)
                     if comparator.is_users(output):

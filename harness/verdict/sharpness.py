@@ -59,7 +59,7 @@ _IMPOSTORS: dict[str, Callable[[OutputCheck], Tensor | None]] = {
 def _refuses_all_on_a_sample(check: OutputCheck) -> bool:
     """What fails on a few elements fails on all, and a large output is spared three more comparisons."""
     output, name, step = check.output, check.output.spec.name, check.compared.numel() // _IMPOSTOR_SAMPLE | 1
-    if step == 1 or not output.is_real or not check.comparator.is_elementwise() or output.is_bounded:
+    if step == 1 or not output.is_real or not check.comparator.is_elementwise or output.is_bounded:
         return False
     expected, initial, compared = (x.reshape(-1)[::step] for x in (output.expected, output.initial, check.compared))
     golden = replace(output.reference.golden, inputs={name: initial})
@@ -95,7 +95,7 @@ def too_wide(checks: Sequence[OutputCheck]) -> list[Finding]:
 def too_narrow(check: OutputCheck) -> list[Finding]:
     """A tolerance of exactly zero is a request for equality, and gets no warning."""
     output = check.output
-    if not (output.is_real and check.comparator.uses_tolerance()) or output.is_derived:
+    if not (output.is_real and check.comparator.uses_tolerance) or output.is_derived:
         return []
     if output.rtol == output.atol == 0:
         return []
@@ -118,8 +118,8 @@ _GAINS = [BLUNT * 2.0 ** (step / 4) for step in range(-76, 18)]  # From one FP32
 def by_tolerance(check: OutputCheck) -> float:
     """For a pass that no wide run judged. It derives the bound, which a result with a gain would have been given."""
     output = check.output
-    tolerance = output.tolerance if check.comparator.uses_tolerance() else output.set_tolerance
-    if not check.comparator.is_elementwise():
+    tolerance = output.tolerance if check.comparator.uses_tolerance else output.set_tolerance
+    if not check.comparator.is_elementwise:
         return _by_trial(check)
     gain = smallest_share(tolerance, output, check.compared)
     if output.bulk and not check.comparator.is_users(output):
