@@ -15,7 +15,7 @@ from harness.verdict.formats import spacing, unit
 from harness.verdict.reference import Output
 from harness.verdict.sizes import FP32_WORK, scale_of, shared_gain, spread
 from harness.verdict.wide import hidden, logic, rounding
-from harness.verdict.wide.results import Assessment, CannotTell, Difference, Results, Rows, probe, visible_unit
+from harness.verdict.wide.results import Assessment, CannotTell, Difference, Results, Rows, probe
 
 _MANY = 256  # Elements.
 _NUDGED_RUNS = 8
@@ -41,7 +41,7 @@ def _against_simulator(results: Results, card: Tensor) -> Assessment:
     error = results.beyond_users(card - results.wide) * (card != results.expected)
     used = rounding.excess(error, expected, counted) / 2
     gain = shared_gain(results.beyond_users(card - results.real) / scale, results.true / scale)
-    most = max(visible_unit(results.got.dtype) / 8, FP32_WORK)
+    most = hidden.smallest_gain(results)
     if results.kernel.has_decisions and used > 1:
         raise CannotTell("the device's result is not the simulator's, and the two may decide ties differently")
     if abs(gain) > most:
@@ -230,7 +230,7 @@ class Assessor:
 
     def computes_in_fp32(self, output: Output, compared: Tensor) -> bool:
         """Whether the kernel is seen to round this output only as it stores it."""
-        if not self.can_widen or self.simulated is None or isinstance(run := self._run, str) or run.on_bits:
+        if self.simulated is None or isinstance(run := self._run, str) or run.on_bits:
             return False
         wide = run.outputs[output.spec.name].double()
         counted = compared & wide.isfinite()

@@ -21,7 +21,6 @@ from harness.verdict.formats import spacing, unit
 from harness.verdict.reference import Output
 from harness.verdict.sizes import FP32_WORK, ONE_ROUNDING, PEAK, as_rows, nearer, rms, row_rms, shared_gain, shrunk
 from harness.verdict.wide.results import Results, probe, visible_unit
-from harness.verdict.wide.systematic import Systematic, find_systematic, with_goldens_constants
 
 FP32_TIE = 2.0**-19  # Of the scale: how far from a tie FP32 arithmetic may move the operand of a decision.
 _SMALLEST_TREND = 2.0**-20  # A few constants of FP32 precision can make a smaller one.
@@ -40,7 +39,6 @@ _NUDGED_PAIRS = 2
 @dataclass
 class Trend:
     amount: float
-    limit: float  # Above this it is an error.
     words: str
     size: Tensor  # Each element's part of it, as a share of its scale.
 
@@ -50,7 +48,7 @@ class Seen:
     gap: Tensor
     allowed: Tensor
     trend: Trend | None
-    least_gain: float  # That is an error.
+    least_gain: float  # A trend above this is an error.
     is_blurred: bool  # The golden seems to round to a narrow type on the way.
     is_clean: bool = False  # Nothing is left but FP32 arithmetic and the golden's last rounding.
 
@@ -67,7 +65,7 @@ def compare(results: Results, *, may_be_fine: bool) -> Seen:
     """Not `may_be_fine` if it is the kernel that rounds out of our sight, by a trick that a wide run cannot undo."""
     scale, counted = results.scale, results.counted
     gap = results.beyond_users(results.wide - results.true)
-    stored = _stored_error(results)
+    stored = stored_error(results)
     is_clean = gap.abs() <= stored + FP32_WORK * scale
     noise = torch.hypot(stored / 3**0.5, ONE_ROUNDING * FP32_WORK * scale)
     least_gain = smallest_gain(results)
@@ -110,22 +108,6 @@ def compare(results: Results, *, may_be_fine: bool) -> Seen:
     return Seen(gap, allowed, _trend(results, unrounded, is_clean, least_gain), least_gain, not is_fine)
 
 
-def systematic(results: Results) -> Systematic | None:
-    """Not where the golden is seen to use a rounded number."""
-    lineage = results.output.lineage
-    if not lineage.hidden or lineage.shared_error:
-        return None
-    return find_systematic(results, _stored_error(results))
-
-
-def with_rounded_constants(results: Results) -> tuple[Results, list[float]] | None:
-    """If the hidden work seems to hold some of the kernel's constants in a narrow dtype: results that do so too."""
-    output = results.output
-    if not output.lineage.hidden or output.coarsest.itemsize > 2 or hidden_unit(output) < unit(output.coarsest):
-        return None
-    return with_goldens_constants(results, _stored_error(results))
-
-
 def agrees(results: Results) -> bool:
     """Whether the wide run is what the golden gave, apart from FP32 arithmetic and a last rounding, with no trend."""
     gap = results.wide - results.true
@@ -155,7 +137,7 @@ def mirrors(results: Results) -> bool:
 
 def _is_clean(results: Results, gap: Tensor) -> Tensor:
     """The elements that differ only by FP32 arithmetic, and by the rounding in which the golden's result is stored."""
-    return gap.abs() <= _stored_error(results) + FP32_WORK * results.scale
+    return gap.abs() <= stored_error(results) + FP32_WORK * results.scale
 
 
 def smallest_gain(results: Results) -> float:
@@ -176,7 +158,7 @@ def may_have_ties(output: Output) -> bool:
     return output.lineage.decided or bool(output.lineage.hidden and output.input_dtypes)
 
 
-def _stored_error(results: Results) -> Tensor:
+def stored_error(results: Results) -> Tensor:
     """Half an ULP of the narrow dtype in which the true values were held last, if they were."""
     for dtype in (torch.bfloat16, torch.float16):
         if unit(dtype) <= unit(results.output.coarsest) and torch.equal(results.true.to(dtype).double(), results.true):
@@ -254,7 +236,7 @@ def _trend(results: Results, gap: Tensor, is_clean: Tensor, limit: float) -> Tre
                 continue
             real = results.beyond_users(results.real - results.expected) / scale
             words = f"{too_far(found)}" if kind == "gain" else f"off by {found * typical:+.3g}"
-            trend = Trend(found, limit, f"it is {words} {where}", (pattern * found).abs_())
+            trend = Trend(found, f"it is {words} {where}", (pattern * found).abs_())
             if abs(found) > limit and float((real * pattern).sum() / pattern.square().sum()) / found > 1 / 3:
                 return trend
             explains_the_gap = (pattern * found).norm() > 0.9 * errors.norm()

@@ -13,6 +13,7 @@ from harness.verdict.formats import name_of, unit
 from harness.verdict.sizes import as_rows, nearer, rms, row_rms, shared_gain, spread
 from harness.verdict.wide import hidden
 from harness.verdict.wide.results import Assessment, Difference, Results, probe, show, visible_unit
+from harness.verdict.wide.systematic import find_systematic, with_goldens_constants
 
 # Of the scale. FP64 is far finer, but a kernel may write a constant with the eight digits that FP32 holds.
 AGREEMENT = 2.0**-21
@@ -60,7 +61,7 @@ def judge_logic(results: Results, run: WideRun) -> Assessment:
 
 def _through_rounding(results: Results, why: str) -> Assessment:
     found = _beyond_noise(results, why)
-    if found.faults and (rounded := hidden.with_rounded_constants(results)):
+    if found.faults and (rounded := with_goldens_constants(results)):
         again, constants = _beyond_noise(rounded[0], why), ", ".join(f"{x:.6g}" for x in rounded[1])
         if not again.faults:
             dtype = name_of(results.output.coarsest)
@@ -69,15 +70,13 @@ def _through_rounding(results: Results, why: str) -> Assessment:
 
 
 def _beyond_noise(results: Results, why: str) -> Assessment:
-    seen, how = (
-        hidden.compare(results, may_be_fine=bool(results.output.lineage.hidden)),
-        "with no rounding in the kernel",
-    )
+    seen = hidden.compare(results, may_be_fine=bool(results.output.lineage.hidden))
+    how = "with no rounding in the kernel"
     found = _graded(results, seen.gap, seen.gap.abs() > seen.allowed, seen.allowed, how)
     if found.used <= 1 and (trend := seen.trend):
-        code, severity = _named(abs(trend.amount) / trend.limit)
+        code, severity = _named(abs(trend.amount) / seen.least_gain)
         fault = Difference(code, severity, f"{_opening(severity)}: {how}, {trend.words}", size=trend.size)
-        found = Assessment(abs(trend.amount) / trend.limit, [fault])
+        found = Assessment(abs(trend.amount) / seen.least_gain, [fault])
     if found.used <= 1 and not seen.is_clean and (smooth := _systematic(results, how)).used > found.used:
         return replace(smooth, sharpness=seen.least_gain)
     for fault in found.faults:
@@ -86,7 +85,9 @@ def _beyond_noise(results: Results, why: str) -> Assessment:
 
 
 def _systematic(results: Results, how: str) -> Assessment:
-    if not (found := hidden.systematic(results)):
+    """Not where the golden is seen to use a rounded number."""
+    lineage = results.output.lineage
+    if not lineage.hidden or lineage.shared_error or not (found := find_systematic(results)):
         return Assessment(0.0)
     relative = (results.beyond_users(found.gap) / results.scale).abs_()
     if not (used := _visibility(results, relative, found.sampled)):

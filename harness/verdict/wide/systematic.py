@@ -21,6 +21,7 @@ from torch import Tensor
 
 from harness.verdict.formats import unit
 from harness.verdict.sizes import FP32_WORK, as_rows
+from harness.verdict.wide.hidden import hidden_unit, stored_error
 from harness.verdict.wide.results import Results, probe
 
 _SAMPLE = 1 << 12  # Elements.
@@ -43,24 +44,26 @@ class Systematic(NamedTuple):
     words: str  # Completes "it is off by up to 1%, ".
 
 
-def find_systematic(results: Results, stored: Tensor) -> Systematic | None:
-    """`stored` is the most that the golden's last rounding moves each element."""
-    sample = _Sample(results, stored)
+def find_systematic(results: Results) -> Systematic | None:
+    sample = _Sample(results)
     if not sample.is_worth_fitting():
         return None
     is_small = sum(x.numel() for x in results.output.reference.golden.inputs.values()) <= _SMALL_CASE
     found = (is_small and next(sample.other_constants(), None)) or next(sample.curves(), None)
     if not found:
         return None
-    return Systematic(torch.zeros_like(stored).masked_scatter_(sample.chosen, found[0]), sample.chosen, found[1])
+    gap = torch.zeros_like(results.true).masked_scatter_(sample.chosen, found[0])
+    return Systematic(gap, sample.chosen, found[1])
 
 
-def with_goldens_constants(results: Results, stored: Tensor) -> tuple[Results, list[float]] | None:
+def with_goldens_constants(results: Results) -> tuple[Results, list[float]] | None:
     """The results of a kernel that rounds some constants to the case's narrow dtype, and those constants.
 
     torch does that to the 0.7 of `x + 0.7`. None unless the gap is just what such roundings make it.
     """
-    sample, dtype = _Sample(results, stored), results.output.coarsest
+    sample, dtype = _Sample(results), results.output.coarsest
+    if not results.output.lineage.hidden or dtype.itemsize > 2 or hidden_unit(results.output) < unit(dtype):
+        return None
     if ((results.wide - results.true).abs_() > _LARGEST_GAP * results.scale).sum() > results.counted.sum() / 8:
         return None
     # A constant that rounds to a power of two, as 0.999 does to 1, is lost. No golden means that.
@@ -74,7 +77,7 @@ def with_goldens_constants(results: Results, stored: Tensor) -> tuple[Results, l
     best = int(((sample.gap - changes) / sample.scale).norm(dim=1).argmin())
     if not best or not sample.has_just(changes[best]):
         return None
-    if not sample.explains(changes[best]) and find_systematic(results, stored):  # That explains more.
+    if not sample.explains(changes[best]) and find_systematic(results):  # That explains more.
         return None
     chosen = {x: gains[x] for x, is_chosen in zip(moves, choices[best], strict=True) if is_chosen}
     kernel = results.kernel.with_gains(chosen)
@@ -88,7 +91,6 @@ class _Sample:
     """Some whole rows of an output, flat."""
 
     results: Results
-    stored: Tensor
 
     @cached_property
     def chosen(self) -> Tensor:
@@ -111,7 +113,7 @@ class _Sample:
 
     @cached_property
     def allowed(self) -> Tensor:
-        return (1 + _FIT_ERROR) * self.stored[self.chosen] + 4 * FP32_WORK * self.scale
+        return (1 + _FIT_ERROR) * stored_error(self.results)[self.chosen] + 4 * FP32_WORK * self.scale
 
     @cached_property
     def keys(self) -> dict[str, Tensor]:
