@@ -11,7 +11,8 @@ from torch import Tensor
 
 from harness.core.specs import TensorSpec
 from harness.core.torch_private import writes_so_far
-from harness.verdict.bound import Bound, Bulk, derive_bounds, least_bound
+from harness.verdict.bound import derive_bounds, least_bound
+from harness.verdict.bound.aggregate import Bound, Bulk
 from harness.verdict.formats import is_real, unit
 from harness.verdict.golden import Golden, plain_tensor
 from harness.verdict.trace import Trace
