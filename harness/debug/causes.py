@@ -55,12 +55,8 @@ def _data_parts(parts: list[OperandPart | Initial]) -> list[OperandPart]:
     return [part for part in parts if isinstance(part, OperandPart) and not part.steers]
 
 
-def _floats(part: OperandPart) -> bool:
-    return part.data.dtype.kind not in "iub"
-
-
 def _find(parts: list[OperandPart], test: Callable[[Data], Data]) -> tuple[OperandPart, Data] | None:
-    found = ((part, test(part.data) & part.mask) for part in parts if _floats(part))
+    found = ((part, test(part.data) & part.mask) for part in parts if part.data.dtype.kind not in "iub")
     return next((pair for pair in found if pair[1].any()), None)
 
 
@@ -239,7 +235,7 @@ def causes(backward: BackwardSlice, name: str, changes_when_wide: Callable[[], b
     return list(found.values())[:MAX_CAUSES]
 
 
-def changed_meanings(program: Program, backward: BackwardSlice | None = None) -> list[Finding]:
+def changed_meanings(program: Program, backward: BackwardSlice | None) -> list[Finding]:
     """The lines that another version of PyPTO gives another meaning. `backward` is the slice of a wrong element.
 
     Casts are everywhere, so with a whole slice one is named only if the other version gives it another value there. The

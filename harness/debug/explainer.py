@@ -81,7 +81,8 @@ class LaunchExplainer:
         lines += history(backward, gradients)
         step = backward.element.step
         head = f"{label} was last written here, by {step.moment}."
-        return [*found, step.stmt.loc.finding("mismatch.last-store", _paragraph(head, lines))]
+        text = "\n".join([head, *(textwrap.indent(line, "    ") for line in lines)])
+        return [*found, step.stmt.loc.finding("mismatch.last-store", text)]
 
     def with_suspect(self, warning: Finding) -> Finding:
         """Adds the likeliest line to a warning of a difference of logic. Any other finding is given back as it is."""
@@ -114,7 +115,8 @@ class LaunchExplainer:
 
     def gradients(self, reference: Reference, name: str, index: Index) -> dict[str, Data]:
         """How strongly the golden's element depends on each element of each parameter. Empty if that is not known."""
-        return {self.parameters.get(key, key): x.numpy() for key, x in reference.sensitivity(name, index).items()}
+        flat, inputs = reference.truth.sensitivity(name, index), reference.golden.inputs
+        return {self.parameters.get(key, key): x.view(inputs[key].shape).numpy() for key, x in flat.items()}
 
     def wide_output(self, name: str) -> Data:
         """Raises `CutShort`."""
@@ -167,10 +169,6 @@ class LaunchExplainer:
                 size = max(abs(got), abs(wide[index]), float(np.median(np.abs(np.nan_to_num(wide)))))
                 return bool(abs(wide[index] - got) > _CHANGED * size)
         return None
-
-
-def _paragraph(head: str, lines: list[str]) -> str:
-    return "\n".join([head, *(textwrap.indent(line, "    ") for line in lines)])
 
 
 def _rebindings(function: Function) -> Iterator[tuple[str, Expr[Any], Loc]]:

@@ -191,7 +191,8 @@ def golden_lineup(reference: Reference) -> Lineup:
         lineup.add(computed)
     for name, tensor in reference.intermediates.items():
         for values in _arrays(tensor):
-            lineup.add_named(Computed(place, name, [], values))
+            lineup.names.add(name)
+            lineup.add(Computed(place, name, [], values))
     for name, tensor in reference.golden.inputs.items():
         for values in _arrays(tensor) if name not in reference.specs else ():
             lineup.add(Computed(place, name, [], values))

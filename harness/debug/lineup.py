@@ -135,7 +135,7 @@ class Lineup:
     """The values of a reference."""
 
     values: list[Computed] = field(default_factory=list)
-    names: set[str] = field(default_factory=set)  # That the reference gives to some of them, as a hint.
+    names: set[str] = field(default_factory=set)  # Of the kernel's variables whose values the user has given.
     _reached: set[object] = field(default_factory=set)  # The sites where a value of the kernel was found.
     _constants: set[float] = field(default_factory=lambda: set(_USUAL_CONSTANTS))
     _extents: set[int] = field(default_factory=set)
@@ -151,11 +151,6 @@ class Lineup:
                 raise CutShort(f"there are more than {MAX_VALUES:,} values to line up")
             operands = [each for each in computed.operands if each.size <= MAX_TENSOR]
             self.values.append(computed._replace(operands=operands, result=computed.result.astype(np.float64)))
-
-    def add_named(self, computed: Computed) -> None:
-        """A value that the user says a variable of the kernel should have. `op` is its name."""
-        self.names.add(computed.op)
-        self.add(computed)
 
     def look_up(self, samples: Sequence[Data], ratios: Sequence[Data], error: float) -> list[Match]:
         """Match each of the kernel's values, given some of its elements and the `neighbour_ratios` beside them.

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -120,12 +121,9 @@ def _outermost(stmts: list[Apply]) -> list[Apply]:
 
 
 def _by_line(ops: list[Apply], files: set[str]) -> dict[int | str, list[Apply]]:
-    lines = groupby(sorted((stmt for stmt in ops if stmt.loc.file in files), key=_line), _line)
+    line_of = attrgetter("loc.line")
+    lines = groupby(sorted((stmt for stmt in ops if stmt.loc.file in files), key=line_of), line_of)
     return {line: shown for line, stmts in lines if (shown := _outermost(list(stmts)))}
-
-
-def _line(stmt: Apply) -> int:
-    return stmt.loc.line
 
 
 def _by_name(ops: list[Apply], files: set[str]) -> dict[int | str, list[Apply]]:

@@ -101,12 +101,11 @@ class Tree:
         module_name = source.function.__module__ if source.function.__module__ != "__main__" else path.stem
         try:
             with self._importing():
-                found = _defined(self._module(module_name, path), source, names)
+                return _defined(self._module(module_name, path), source, names)
         except NoKernel:
             raise
         except (Exception, SystemExit) as error:
             raise NoKernel(f"its {path.name} raised {type(error).__name__}: {error}") from None
-        return found
 
     def _module(self, name: str, path: Path) -> ModuleType:
         if getattr(sys.modules.get(name), "__file__", None) != str(path):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections import Counter, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import dataclass
 from itertools import dropwhile, takewhile
 from typing import Any, NamedTuple
@@ -185,10 +185,9 @@ class RunTrace:
         self.function_of: dict[Any, Function] = {
             stmt: function for function in functions(program.entry) for stmt in walk(function.body)
         }
-        self.steps: dict[int, TraceStep] = {}
+        self.steps: OrderedDict[int, TraceStep] = OrderedDict()  # By number, oldest first.
         self.stores: dict[Buffer, deque[Ref]] = defaultdict(deque)  # Oldest first.
         self.forgotten: set[str] = set()  # The names of the buffers of which a store is no longer kept.
-        self._order: deque[TraceStep] = deque()
         self._size = 0
         self._made: dict[int, Ref] = {}  # By the id of a value.
         self._latest: dict[Any, Ref] = {}  # By variable.
@@ -225,7 +224,6 @@ class RunTrace:
             + sum(2 * view.data.nbytes for view in writes),
         )
         self.steps[number] = step
-        self._order.append(step)
         self._size += step.size
         for which, value in enumerate(own):
             if _has_identity(value):
@@ -236,8 +234,7 @@ class RunTrace:
             self.stores[view.buffer].append(Ref(number, which))
 
     def forget_oldest(self) -> None:
-        step = self._order.popleft()
-        del self.steps[step.number]
+        _, step = self.steps.popitem(last=False)
         self._size -= step.size
         for view in step.writes:
             self.forgotten.add(view.buffer.name)

@@ -21,13 +21,9 @@ from harness.core.source import Place
 from harness.core.specs import TensorSpec
 from harness.verdict.formats import is_real, name_of
 from harness.verdict.reference import Reference
-from harness.verdict.replay import Replay, attempt
+from harness.verdict.replay import Replay, attempt, is_float
 from harness.verdict.trace import Trace, TracedOp, tensors_in
 from harness.verdict.truth import Truth
-
-
-def is_nan(x: Tensor) -> Tensor:
-    return x.isnan()
 
 
 def is_not_finite(x: Tensor) -> Tensor:
@@ -52,7 +48,7 @@ class _Repairing(Replay):
         result = super().apply(op, args, kwargs)
         for x, tried in zip(tensors_in(result), tensors_in(result if trial is None else trial), strict=False):
             if (
-                _is_inexact(x)
+                is_float(x.dtype)
                 and x.shape == tried.shape
                 and (made := self.is_special(x) & self.is_special(tried)).any()
             ):
@@ -65,7 +61,7 @@ class _Repairing(Replay):
             return any(map(self._has_special, value))
         if isinstance(value, float | np.floating) and not math.isfinite(value):
             value = torch.tensor(float(value))
-        return isinstance(value, Tensor) and _is_inexact(value) and bool(self.is_special(value).any())
+        return isinstance(value, Tensor) and is_float(value.dtype) and bool(self.is_special(value).any())
 
     def _ordinary(self, value: Any) -> Any:
         """A copy with 1 for each special value."""
@@ -73,7 +69,7 @@ class _Repairing(Replay):
             return type(value)(map(self._ordinary, value))
         if not isinstance(value, Tensor):
             return 1.0 if self._has_special(value) else value
-        return _with_ones(value, self.is_special(value)) if _is_inexact(value) else value.clone()
+        return _with_ones(value, self.is_special(value)) if is_float(value.dtype) else value.clone()
 
 
 def _repaired(truth: Truth, is_special: Callable[[Tensor], Tensor]) -> tuple[dict[str, Tensor], list[Place]]:
@@ -81,10 +77,6 @@ def _repaired(truth: Truth, is_special: Callable[[Tensor], Tensor]) -> tuple[dic
     replay = _Repairing(truth.trace, is_special)
     outputs = {} if truth.trace.incomplete else attempt(replay)
     return {name: x for name, x in outputs.items() if not truth.untraced(name)}, replay.places
-
-
-def _is_inexact(x: Tensor) -> bool:
-    return is_real(x.dtype) or x.is_complex()
 
 
 def _with_ones(x: Tensor, where: Tensor) -> Tensor:
@@ -104,11 +96,11 @@ def gaps_in_golden(reference: Reference, regions: Mapping[str, Tensor]) -> Itera
     """`regions` are the elements that each output's comparator selects."""
     nans = {name: ~mask & regions[name] for name, mask in reference.compared.items() if not mask.all()}
     nans = {name: mask for name, mask in nans.items() if mask.any()}
-    repaired, places = _repaired(reference.truth, is_nan) if nans else ({}, [])
+    repaired, places = _repaired(reference.truth, Tensor.isnan) if nans else ({}, [])
     in_numpy = reference.truth.trace.numpy_nans  # We are told of those, but cannot tell where they went.
     for name, spec in reference.specs.items():
         if name in nans:
-            computed = nans[name] & (bool(in_numpy) or (name in repaired and ~is_nan(repaired[name])))
+            computed = nans[name] & (bool(in_numpy) or (name in repaired and ~repaired[name].isnan()))
             is_whole = torch.equal(nans[name], regions[name])
             if count := int(computed.sum()):
                 problem = (
@@ -215,13 +207,8 @@ def stale_outputs(
             " an InOut, so a caller who passes torch.empty gets garbage. Clear it in the kernel, or declare it"
             " pl.InOut and pass it cleared (in a case, by an init_value)"
         )
-        yield Finding(
-            "uninitialized.uncleared-out",
-            "error",
-            message,
-            *(parameter.place if parameter.place[0] else spec.place),
-            recoverable=True,
-        )
+        place = parameter.place if parameter.place[0] else spec.place
+        yield Finding("uninitialized.uncleared-out", "error", message, *place, recoverable=True)
 
 
 def _garbage_like(x: Tensor, turn: int) -> Tensor:

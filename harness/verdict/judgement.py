@@ -307,10 +307,13 @@ class _Judgement:
         used = float(comparison.share.max())
         if used <= 1:
             verdict.tolerance_used = max(verdict.tolerance_used, used)
-            if not check.comparator.is_users(output) and output.bulk:
-                self._all_together(
-                    output, output.bulk.fault(got.double(), output.wanted, compared), comparison, compared
-                )
+            bulk = None if check.comparator.is_users(output) else output.bulk
+            if bulk and (fault := bulk.fault(got.double(), output.wanted, compared)):
+                verdict.tolerance_used = max(verdict.tolerance_used, fault[0])
+                headline = f"each element is within the derived tolerance, but together they {fault[1]}"
+                self._report("mismatch.values", output, [headline])
+                if self.explain:
+                    verdict.heat_maps[output.spec.name] = heat_map(comparison.share, compared)
             return
         wrong = comparison.share > 1
         cause = self._cause(check, compared, wrong)
@@ -324,19 +327,6 @@ class _Judgement:
         code, line = (cause.faults[0].code, cause.faults[0].line) if cause else ("mismatch.values", None)
         self._report(code, output, lines + details, "error", line, comparison.share)
         verdict.findings += traced
-
-    def _all_together(
-        self, output: Output, fault: tuple[float, str] | None, comparison: ErrorShares, compared: Tensor
-    ) -> None:
-        if fault:
-            self.verdict.tolerance_used = max(self.verdict.tolerance_used, fault[0])
-            self._report(
-                "mismatch.values",
-                output,
-                [f"each element is within the derived tolerance, but together they {fault[1]}"],
-            )
-            if self.explain:
-                self.verdict.heat_maps[output.spec.name] = heat_map(comparison.share, compared)
 
     def _cause(self, check: OutputCheck, compared: Tensor, wrong: Tensor) -> Assessment | None:
         """Whether logic or rounding makes a comparison fail. It has no fault only for integers that ties explain."""

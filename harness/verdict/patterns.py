@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import struct
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -182,12 +182,8 @@ def _scaled(m: Mismatch) -> str | None:
     return f"they are the golden's plus a constant, {offset:.6g}" if (gap - offset).norm() <= enough else None
 
 
-# The first that fits is given.
-_GUESSES: tuple[Callable[[Mismatch], str | None], ...] = (_one_ulp, _unwritten, _scaled, _moved)
-
-
 def describe(mismatch: Mismatch) -> list[str]:
-    guess = next((text for guess in _GUESSES if (text := guess(mismatch))), None)
+    guess = _one_ulp(mismatch) or _unwritten(mismatch) or _scaled(mismatch) or _moved(mismatch)
     return [*_places(mismatch), *_special_values(mismatch), *([guess] if guess else [])]
 
 

@@ -31,10 +31,6 @@ class Reference:
     intermediates: dict[str, Tensor] = field(default_factory=dict)  # What it gives under other names than the case's.
     derived: dict[torch.dtype | None, dict[str, Bound]] = field(default_factory=dict)
 
-    def sensitivity(self, name: str, index: tuple[int, ...]) -> dict[str, Tensor]:
-        """How strongly one element of an output depends on each element of each float input. It may be empty."""
-        return {key: x.view(self.golden.inputs[key].shape) for key, x in self.truth.sensitivity(name, index).items()}
-
     def replay_ahead(self) -> None:
         """Makes now the replay that a large case usually needs, if it has narrow inputs and an FP32 output."""
         if any(is_real(x.dtype) and x.itemsize == 2 for x in self.golden.inputs.values()):

@@ -34,7 +34,7 @@ def is_narrow(dtype: torch.dtype) -> bool:
     return dtype is torch.complex64 or (dtype is not torch.float64 and is_real(dtype))
 
 
-def _is_float(dtype: torch.dtype) -> bool:
+def is_float(dtype: torch.dtype) -> bool:
     return dtype.is_complex or is_real(dtype)
 
 
@@ -67,7 +67,7 @@ def decides(op: TracedOp) -> bool:
     """Whether it turns floats into a decision, such as an integer, an order or a quantised value."""
     if op.name.endswith("_like") or op.name.startswith("new_") or not any(is_real(x.dtype) for x in op.operands):
         return False
-    return jumps(op) or not all(_is_float(x.dtype) for x in op.results or op.written)
+    return jumps(op) or not all(is_float(x.dtype) for x in op.results or op.written)
 
 
 def snapped(x: Tensor) -> Tensor:
@@ -197,7 +197,7 @@ class WideReplay(Replay):
     def arguments(self, op: TracedOp) -> tuple[list[Any], dict[str, Any]]:
         args, kwargs = super().arguments(op)
         dtype = op.results[0].dtype if op.results else torch.bool
-        if is_narrow(dtype) and op.name != "cast" and not any(_is_float(x.dtype) for x in op.operands):
+        if is_narrow(dtype) and op.name != "cast" and not any(is_float(x.dtype) for x in op.operands):
             # Torch would give the result its default dtype.
             if "dtype" in describe_operator(op.function).keywords:
                 kwargs["dtype"] = _widest(dtype)
@@ -213,7 +213,7 @@ class WideReplay(Replay):
             is_an_input = self.held[op.args[0].storage] is op.args[0].storage.start
             return args[0] if is_an_input else private_copy(args[0])
         target = (op.results or op.written)[0].dtype
-        if op.name in CONVERSIONS and (not _is_float(target) or keeps_its_rounding(op)):
+        if op.name in CONVERSIONS and (not is_float(target) or keeps_its_rounding(op)):
             source = int(op.name == "copy")
             args[source] = snapped(args[source])
             if is_real(target):

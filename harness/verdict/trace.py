@@ -69,7 +69,8 @@ class TracedOp:
 
     @property
     def operands(self) -> list[StorageView]:
-        return windows_in(*self.args, *self.kwargs.values())
+        lists = [value if type(value) is list else (value,) for value in (*self.args, *self.kwargs.values())]
+        return [each for some in lists for each in some if type(each) is StorageView]
 
     @property
     def escapes(self) -> bool:
@@ -83,11 +84,6 @@ class Trace:
     outputs: dict[str, StorageView] = field(default_factory=dict)
     incomplete: str | None = None  # Why it cannot be replayed. It completes "the golden ...".
     numpy_nans: list[Place] = field(default_factory=list)  # The first line on which NumPy computed a NaN, if it did.
-
-
-def windows_in(*values: Any) -> list[StorageView]:
-    lists = [value if type(value) is list else (value,) for value in values]
-    return [each for some in lists for each in some if type(each) is StorageView]
 
 
 def tensors_in(*values: object) -> list[Tensor]:
