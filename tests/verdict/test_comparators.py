@@ -45,6 +45,12 @@ def test_region_takes_another_comparator_and_must_not_be_empty():
     assert errors(against(x, x, compare.region(np.s_[:0]))) == ["vacuous"]
 
 
+def test_nested_regions_select_what_they_share_and_leave_the_inner_one_alone():
+    x, inner = torch.arange(8.0), compare.region(np.s_[2:], compare.ulp(0))
+    assert "3 of 3 elements are more than 0 ULP off" in text(against(x + 1, x, compare.region(np.s_[:5], inner)))
+    assert "6 of 6 elements" in text(against(x + 1, x, inner))
+
+
 @pytest.mark.parametrize(
     ("got", "settings", "passes"),
     [([1, 3, 4], {}, True), ([3, 1, 0], {}, True), ([1, 1, 0], {}, False), ([1, 3, 2], {}, False),
