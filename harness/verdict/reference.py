@@ -11,7 +11,8 @@ from torch import Tensor
 
 from harness.core.specs import TensorSpec
 from harness.core.torch_private import writes_so_far
-from harness.verdict.bound import Bound, Bulk, derive_bounds, least_bound
+from harness.verdict.bound import derive_bounds, least_bound
+from harness.verdict.bound.aggregate import Bound, Bulk
 from harness.verdict.formats import is_real, unit
 from harness.verdict.golden import Golden, plain_tensor
 from harness.verdict.trace import Trace
@@ -29,10 +30,6 @@ class Reference:
     rebound: set[str] = field(default_factory=set)  # The tensors whose names it binds to other memory.
     intermediates: dict[str, Tensor] = field(default_factory=dict)  # What it gives under other names than the case's.
     derived: dict[torch.dtype | None, dict[str, Bound]] = field(default_factory=dict)
-
-    def sensitivity(self, name: str, index: tuple[int, ...]) -> dict[str, Tensor]:
-        """How strongly one element of an output depends on each element of each float input. It may be empty."""
-        return {key: x.view(self.golden.inputs[key].shape) for key, x in self.truth.sensitivity(name, index).items()}
 
     def replay_ahead(self) -> None:
         """Makes now the replay that a large case usually needs, if it has narrow inputs and an FP32 output."""
