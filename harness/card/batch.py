@@ -66,6 +66,10 @@ class Varying:
             self._array = _stacked(self.each)
         return None if self._array is False else self._array
 
+    def to_store(self, later: dict[object, Any]) -> Data | None:
+        """Its stack, which may be filled only when each of `later` is told to `compute`."""
+        return self.array
+
     def bounds(self) -> tuple[int, int]:
         """The least and the greatest of integers. For so few, Python is quicker than NumPy."""
         if self._bounds is None:

@@ -26,7 +26,6 @@ _FEW_ROWS = 16  # With no more on the left, much of the time goes into packing a
 _LARGE = 16384  # Elements of such an operand.
 _PACKING = 16  # Converting and packing the right operand costs as much as this many more rows on the left.
 _WORTH_A_CALL, _WORTH_A_THREAD = 1 << 22, 1 << 24  # Multiplications. Iterations with fewer share a call of NumPy.
-_INT8_PART = 1 << 26  # Multiplications that a thread takes at a time, where `card.int8` does them.
 _MOST_CONVERTED = 1 << 20  # Elements of the right operands of one run.
 _LONGEST_CHAIN = 64  # Products that may wait, each holding its operands.
 
@@ -157,22 +156,25 @@ def _distance(earlier: Data | Lazy, later: Data | Lazy) -> int:
     return gaps.pop() if len(gaps) == 1 else 0
 
 
-def _as_one_int8_product(steps: Sequence[_Step]) -> Callable[[int], tuple[Data, Data]] | None:
-    """What gives the two operands of an iteration, if those of the steps adjoin and `card.int8` is quicker for them."""
+def _as_one_int8_product(steps: Sequence[_Step], size: int) -> tuple[Callable[[int], Data], Strided] | None:
+    """Each iteration's left operand, and the right ones. None unless the steps adjoin and `card.int8` is quicker."""
     lefts, rights = zip(*steps, strict=True)
-    right, one = rights[0], _first(rights[0])
+    right, one, rows = rights[0], _first(rights[0]), len(_first(lefts[0]))
     if not isinstance(right, Lazy) or {one.dtype, *(_first(each).dtype for each in lefts)} != {np.dtype(np.int8)}:
         return None
-    if any(_distances(*pair) != _adjoining(steps[0]) for pair in pairwise(steps)):
+    if _work(steps) * size < _WORTH_A_THREAD or any(_distances(*x) != _adjoining(steps[0]) for x in pairwise(steps)):
         return None
-    shape = len(steps) * len(one), one.shape[1]
-    if not int8.is_quicker(len(_first(lefts[0])), *shape, by_columns=one.strides[0] < one.strides[1]):
+    memory, starts, _ = right.source
+    deep: Data = np.ndarray((len(steps) * len(one), one.shape[1]), np.int8, memory, starts[0], one.strides)
+    if not int8.is_quicker(rows, deep):
         return None
-    left, memory, starts = _side_by_side(lefts, True), int8.writable(right.source.memory), right.source.starts
-    return lambda item: (
-        np.require(_some(left, slice(item, item + 1))[0, 0], requirements=["C", "W"]),
-        np.ndarray(shape, np.int8, memory, starts[item], one.strides),
-    )
+    left = _side_by_side(lefts, True)
+    return lambda item: _some(left, slice(item, item + 1))[0, 0], Strided(memory, starts, deep)
+
+
+def _work(steps: Sequence[_Step]) -> int:
+    """Of one iteration, in multiplications."""
+    return _first(steps[0].right).size * len(steps) * (len(_first(steps[0].left)) + _PACKING)
 
 
 class Accumulators(Varying):
@@ -202,6 +204,16 @@ class Accumulators(Varying):
     def take(self, positions: Data) -> Any:
         return Varying(self.array[positions])
 
+    def to_store(self, later: dict[object, Any]) -> Data | None:
+        """Many tiles are often multiplied by one weight in turn, so a product of INT8 waits for the others."""
+        operands = self.steps and self.start is None and _as_one_int8_product(self.steps, self._size)
+        if not operands:
+            return self.array
+        left, (memory, starts, deep) = operands
+        key = id(memory), starts.tobytes(), deep.shape, deep.strides
+        products: int8.Products = later.setdefault(key, int8.Products(operands[1]))
+        return products.add(left, self.shape[-2]).reshape(-1, *self.shape)
+
     def takes(self, step: _Step) -> bool:
         """Whether the chain can go on with this product."""
         is_open = 0 < len(self.steps) < _LONGEST_CHAIN and isinstance(step.right, Lazy)
@@ -209,14 +221,13 @@ class Accumulators(Varying):
 
     def _compute(self) -> Data:
         (*_, rows, columns), dtype = self.shape, self.dtype
-        work = _first(self.steps[0].right).size * len(self.steps) * (rows + _PACKING)  # Of one iteration.
+        if operands := _as_one_int8_product(self.steps, self._size):
+            products = int8.Products(operands[1])
+            sums = products.add(operands[0], rows)
+            products.compute(self._threads)
+            return sums if self.start is None else sums + self.start.reshape(-1, rows, columns)
+        work, result = _work(self.steps), np.empty((self._size, rows, columns), dtype)
         threads = self._threads if work * self._size >= _WORTH_A_THREAD else Threads(1)
-        result = np.empty((self._size, rows, columns), dtype)
-        if dtype is np.int32 and work * self._size >= _WORTH_A_THREAD and (whole := _as_one_int8_product(self.steps)):
-            items, each = range(self._size), max(1, _INT8_PART // work)
-            parts = [slice(first, first + each) for first in items[::each]]
-            threads.map(lambda n: int8.multiply(map(whole, items[parts[n]]), result[parts[n]]), len(parts))
-            return result if self.start is None else result + self.start.reshape(-1, rows, columns)
         runs = list(_runs(self.steps, dtype))
         together = max(1, _WORTH_A_CALL * len(runs) // work)
 

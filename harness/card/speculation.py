@@ -167,6 +167,7 @@ class Speculation:
         self._notes: list[list[tuple[Any, ...]]] = [[] for _ in agents]  # For each iteration: a number, and a call.
         self._reads: dict[Buffer, list[_HeldAccess]] = defaultdict(list)
         self._stores: dict[Buffer, list[_HeldStore]] = defaultdict(list)
+        self._later: dict[object, Any] = {}  # What has yet to compute some tiles of those stores.
         self._hands_on = False  # Whether a task has accessed a private tensor.
         self._added: set[Buffer] = set()  # Those of the stores that have an atomic add.
 
@@ -236,7 +237,7 @@ class Speculation:
         tile = tile.corners if type(tile) is Padded and tile.undef is None else tile
         tile = tile.defined_corners() if type(tile) is Partials else tile
         is_stacked = isinstance(tile, Varying) and tile.is_stacked
-        tiles: Any = tile.array if is_stacked else list(column(tile, self.group.size))
+        tiles: Any = tile.to_store(self._later) if is_stacked else list(column(tile, self.group.size))
         if type(tiles) is list and set(map(type, tiles)) != {np.ndarray}:
             return NotImplemented
         if (missing := len(at.parts) - tiles[0].ndim) and type(tiles) is list:
@@ -356,6 +357,8 @@ class Speculation:
         is_unsteady = any(each in self._added or (each.history and each.history.unsteady) for each in self._reads)
         if self._hands_on and is_unsteady:
             raise Unbatchable
+        for each in self._later.values():
+            each.compute(self.threads)
         for buffer in self._reads.keys() & self._stores.keys():
             self._copy_out_of(buffer)
             reads = [(item, False, view) for read in self._reads[buffer] for item, view in read.windows()]

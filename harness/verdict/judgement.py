@@ -46,7 +46,6 @@ class Verdict:
     notes: list[str] = field(default_factory=list)  # How an output was judged, if not in the usual way.
     tolerance_used: float = 0.0  # By the worst element; above 1 after a mismatch.
     tolerance_time: float = 0.0  # Seconds of this judgement that went into wide runs and into deriving bounds.
-    error_maps: dict[str, str] = field(default_factory=dict)  # By output. The findings show them too.
     heat_maps: dict[str, bytes] = field(default_factory=dict)  # By output, as PNG.
 
 
@@ -361,7 +360,7 @@ class _Judgement:
         lines += describe(Mismatch(output, got, compared, wrong, stored))
         self.verdict.heat_maps[name] = heat_map(comparison.share, compared)
         if got.numel() > _WORST_SHOWN:
-            lines.append(self.verdict.error_maps.setdefault(name, error_map(comparison.share, compared)))
+            lines.append(error_map(comparison.share, compared))
         return lines, self.execution.trace(name, worst[0]) if self.execution.trace else []
 
     def _report(

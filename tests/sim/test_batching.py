@@ -342,6 +342,28 @@ def test_a_chain_of_int8_products_as_one_keeps_its_bits(values, is_turned, row, 
     assert not calls if step == 256 else calls > 0
 
 
+@pytest.mark.skipif(not has_int8_instructions(), reason="this processor leaves every product to NumPy")
+@pytest.mark.parametrize(("column", "calls"), [("i * 128", 4), ("i * 128 + t", 12)])
+@pytest.mark.parametrize("after", ["", "z[t : t + 16, i * 128 : i * 128 + 128] = pl.neg(pl.cast(acc, pl.FP32))"])
+def test_int8_products_by_one_weight_are_made_as_one(column, calls, after):
+    body = f"""
+        for i in pl.spmd(4):
+            for t in pl.range(0, 48, 16):
+                right = pl.slice(w, [512, 128], [0, {column}])
+                acc = pl.matmul(pl.slice(a, [16, 512], [t, 0]), right, out_dtype=pl.INT32)
+                y[t : t + 16, i * 128 : i * 128 + 128] = acc
+                {after}
+        """
+    outputs = "y: pl.Out[pl.Tensor[[48, 512], pl.INT32]], z: pl.InOut[pl.Tensor[[48, 512], pl.FP32]]"
+    with (
+        mock.patch.object(products, "_WORTH_A_THREAD", 0),
+        mock.patch.object(int8, "_is_exact", return_value=True),
+        mock.patch.object(int8, "int8_product", side_effect=int8.int8_product) as product,
+    ):
+        same_both_ways(f"{INT8_OPERANDS}, {outputs}", body, {})
+    assert after or product.call_count == calls
+
+
 def saturating(a, b):
     """As processors without VNNI compute: unsigned times signed, with each sum of two held in 16 bits."""
     pairs = ((a[:, k : k + 2].astype(np.int32) + 128) @ b[k : k + 2] for k in range(0, len(b), 2))

@@ -66,7 +66,7 @@ def test_the_maps_keep_a_single_wrong_element():
     got = x.clone()
     got[999, 0] = math.nan
     verdict = against(got, x)
-    rows = verdict.error_maps["y"].splitlines()[1:]
+    rows = [line.strip() for line in text(verdict).splitlines() if line.endswith("|")]
     assert len(rows) == 16 and rows[-1].startswith("945 |!..") and "".join(rows).count("!") == 1
     png = verdict.heat_maps["y"]
     width, height = struct.unpack(">II", png[16:24])
