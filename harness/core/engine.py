@@ -104,8 +104,6 @@ class Startable(Protocol):
 
 
 class Engine(Protocol):
-    name: str
-
     def compile(
         self, program: object, tensors: Sequence[TensorSpec], scalars: Sequence[ScalarSpec], config: RunConfig
     ) -> Compiled:

@@ -50,8 +50,6 @@ from harness.sim.run import Control, Executable, Finished, RunOptions
 
 
 class EmbeddedEngine:
-    name = "embedded"
-
     def compile(
         self,
         program: object,

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from harness.core.engine import Execution, Purpose, Undefined
 from harness.core.finding import CaseError, Finding
@@ -26,15 +26,9 @@ if TYPE_CHECKING:
 
 
 class NativeEngine:
-    name = "native"
-
     def compile(
-        self, program: object, tensors: Sequence[TensorSpec], scalars: Sequence[ScalarSpec], config: RunConfig
+        self, program: Any, tensors: Sequence[TensorSpec], scalars: Sequence[ScalarSpec], config: RunConfig
     ) -> NativeProgram:
-        if not callable(program):
-            raise CaseError(
-                [Finding("signature.not-a-program", "error", f"a {type(program).__name__} is not callable")]
-            )
         place = _place_of(program)
         warnings = _check_signature(program, [*tensors, *scalars], place)
         if not config.codegen_only:

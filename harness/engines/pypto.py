@@ -49,8 +49,6 @@ _NO_BARRIERS = (
 
 
 class PyptoEngine:
-    name = "pypto"
-
     def compile(
         self, program: object, tensors: Sequence[TensorSpec], scalars: Sequence[ScalarSpec], config: RunConfig
     ) -> RealBuild:

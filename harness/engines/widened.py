@@ -23,7 +23,7 @@ from harness.engines.accepting import run_accepting
 from harness.ir.nodes import Apply, Const, Param
 from harness.ir.op import Trait
 from harness.ir.types import TensorType
-from harness.ir.walk import functions, walk
+from harness.ir.walk import statements
 from harness.ops.plan import Plan
 from harness.sim.listeners import Listener
 from harness.sim.run import Control, Executable, Finished, RunOptions
@@ -62,8 +62,7 @@ class WideLaunch:
 
     @cached_property
     def _statements(self) -> list[Apply]:
-        bodies = (function.body for function in functions(self.executable.program.entry))
-        return [stmt for body in bodies for stmt in walk(body) if isinstance(stmt, Apply)]
+        return [stmt for stmt in statements(self.executable.program) if isinstance(stmt, Apply)]
 
     @cached_property
     def rounding_lines(self) -> Sequence[Line]:

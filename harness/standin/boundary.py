@@ -96,11 +96,6 @@ def require_in_version(name: str, parameter: str | None = None, config: RunConfi
         deliver([fault.at(*caller_place())], resolved)
 
 
-def warn_of_files(what: str) -> None:
-    """The results are the same without them, so this is no finding, and does not fail under --strict-findings."""
-    warn(Finding("unsupported.toolchain-files", "warning", f"{what}: only the real PyPTO toolchain writes such files"))
-
-
 @contextmanager
 def counting_launches() -> Iterator[Counter[str]]:
     """Counts the direct calls of every thread, by platform."""

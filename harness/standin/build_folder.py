@@ -15,6 +15,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from harness.core.dtypes import DataType
+from harness.core.files import ignored_folder
 from harness.core.finding import Finding
 from harness.ir.nodes import Param, Program
 from harness.ir.printer import show
@@ -44,10 +45,7 @@ class Build:
 
 def new_folder(name: str) -> Path:
     """Where upstream would put it. A random ending keeps apart two builds of the same second."""
-    parent = Path(os.environ.get("PYPTO_PROG_BUILD_DIR") or "build_output")
-    if not parent.exists():
-        parent.mkdir(parents=True, exist_ok=True)
-        (parent / ".gitignore").write_text("*\n")  # As pytest does for its cache.
+    parent = ignored_folder(Path(os.environ.get("PYPTO_PROG_BUILD_DIR") or "build_output"))
     prefix = f"{re.sub(r'[^A-Za-z0-9_]', '_', name)}_{time.strftime('%Y%m%d_%H%M%S')}_"
     return Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).resolve()
 

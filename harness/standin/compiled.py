@@ -38,7 +38,7 @@ from harness.language.missing import Missing, lacking
 from harness.language.parameters import annotation_of
 from harness.language.source import ProgramSource, Source
 from harness.standin import build_folder
-from harness.standin.boundary import BadCall, BadTensor, deliver, entry_point, on_findings, refusal, warn_of_files
+from harness.standin.boundary import BadCall, BadTensor, deliver, entry_point, on_findings, refusal, warn
 from harness.standin.build_folder import Build, host_shape
 from harness.standin.device_tensor import worker_for
 
@@ -288,7 +288,9 @@ class CompiledProgram:
             values.insert(index, _allocated(self._params[index]))
         resolved = settings(self._config, config)
         if resolved.any_dfx_enabled() and not session_config().any_dfx_enabled():
-            warn_of_files("no trace is recorded")
+            # The results are the same without a trace, so this warning does not fail under --strict-findings.
+            problem = "no trace is recorded: only the real PyPTO toolchain writes such files"
+            warn(Finding("unsupported.toolchain-files", "warning", problem))
         if worker := worker_for(resolved):
             worker._load(self)
         found: dict[Finding, None] = {}  # Once each, in order.

@@ -28,7 +28,6 @@ from harness.ir.nodes import Param
 from harness.ir.types import TensorType
 from harness.language.entry import uncalled
 from harness.language.source import ProgramSource, Source
-from harness.language.source import ProgramSource as Program
 from harness.standin import build_folder
 from harness.standin.boundary import BadCall, BadTensor, entry_point, refusal, require_in_version
 from harness.standin.compiled import CompiledProgram, pinned, settings
@@ -223,7 +222,7 @@ def compile(
 def _compile(program: object, config: RunConfig, folder: str | PathLike[str] | None) -> CompiledProgram:
     if runs_on_host(program):
         return DistributedCompiledProgram(program, {}, config, folder)
-    if isinstance(program, Program):
+    if isinstance(program, ProgramSource):
         entries = [each for each in uncalled(program) if each.kind is FunctionType.Orchestration]
         if len(entries) > 1:
             return SeveralOrchestrators(program, entries, config, folder)

@@ -85,7 +85,7 @@ _RUNNER = {
 }
 
 # For each module of upstream's, the modules of ours that give it names. `Theirs=Ours` renames one.
-_MODULES: dict[str, dict[str, str]] = {
+NAME_SOURCES: dict[str, dict[str, str]] = {
     "pypto": _TOP,
     "pypto.backend": _BACKEND,
     "pypto.ir": {
@@ -136,15 +136,10 @@ _MODULES: dict[str, dict[str, str]] = {
 }
 
 
-def known() -> list[str]:
-    """The modules that have names of their own here."""
-    return list(_MODULES)
-
-
 @cache
 def names_of(module: str) -> dict[str, Any]:
     names = _generated_names(module)
-    for home, listed in _MODULES.get(module, {}).items():
+    for home, listed in NAME_SOURCES.get(module, {}).items():
         ours = import_module(home, __package__)
         names.update({name.partition("=")[0]: getattr(ours, name.rpartition("=")[2]) for name in listed.split()})
     return names
@@ -168,11 +163,11 @@ def _never_raised(name: str) -> type[Exception]:
 class Module(ModuleType):
     def __getattr__(self, wanted: str) -> Any:
         name = self.__name__
-        if f"{name}.{wanted}" in _MODULES:
+        if f"{name}.{wanted}" in NAME_SOURCES:
             return import_module(f"{name}.{wanted}")
         if wanted == "__all__":
             return list(names_of(name))
-        is_listed = any(wanted in listed.replace("=", " ").split() for listed in _MODULES.get(name, {}).values())
+        is_listed = any(wanted in listed.replace("=", " ").split() for listed in NAME_SOURCES.get(name, {}).values())
         if (wanted.startswith("_") and not is_listed) or wanted == "pytestmark":  # Tools ask every module for these.
             raise AttributeError(wanted)
         names = names_of(name)

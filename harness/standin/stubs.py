@@ -38,7 +38,7 @@ class {name}(Any):  # type: ignore
 def stub_files() -> dict[str, str]:
     """The text of each, by its path under the folder of stubs."""
     files = {}
-    for module in modules.known():
+    for module in modules.NAME_SOURCES:
         described = module.startswith("pypto.language")
         text = _module(modules.names_of(module), module) if described else _ANY_NAME
         files[f"{module.replace('.', '/')}/__init__.pyi"] = HEADER + text

@@ -38,10 +38,6 @@ class Worker(ABC):
     def _require_card(self, action: str, worker_id: int) -> None:  # noqa: B027 (a worker may always be ready)
         """Raise if the worker is closed, or has no such card."""
 
-    def _serves(self, config: RunConfig) -> bool:
-        """Whether, while this worker is active, a program that is called with `config` runs on it."""
-        return False
-
     def _load(self, compiled: Any) -> int:
         """Told of each program that runs on it. Returns the program's number on this worker."""
         return 0
@@ -219,6 +215,7 @@ class ChipWorker(Worker):
         return worker_for(RunConfig(platform=platform, device_id=device_id, runtime=runtime))
 
     def _serves(self, config: RunConfig) -> bool:
+        """Whether, while this worker is active, a program that is called with `config` runs on it."""
         return (config.platform, config.device_id, config.runtime) == (self.platform, self.device_id, self.runtime)
 
     def _require_card(self, action: str, worker_id: int) -> None:
