@@ -238,6 +238,7 @@ class _WrappedCase(Case):
             inner.get_strategy(),
             inner.get_memory_planner(),
             inner.get_enable_pypto_l0c_double_buffer(),
+            enable_buffer_ir=inner.get_enable_buffer_ir(),
         )
         self.config, self._override_backend = inner.config, inner.get_backend_type()
 

@@ -4,7 +4,7 @@ import linecache
 import pytest
 import torch
 
-from harness import DataType, Finding, PTOTestCase, RunConfig, ScalarSpec, TensorSpec, TestRunner, engines
+from harness import DataType, Finding, PTOTestCase, RunConfig, ScalarSpec, TensorSpec, TestRunner, engines, st
 from harness.core.config import using_config
 from harness.core.platforms import BackendType
 
@@ -199,3 +199,8 @@ def test_upstreams_paths_give_the_same_objects():
     for name in ["PTOTestCase", "TensorSpec", "ScalarSpec", "DataType", "RunConfig", "RunResult", "TestRunner"]:
         assert getattr(harness, name) is getattr(core, name) is getattr(upstream, name)
     assert test_runner.TestRunner is TestRunner and upstream.TestConfig is RunConfig
+
+
+def test_a_wrapped_case_keeps_its_choice_of_buffer_ir():
+    case = st.from_legacy(variant(get_enable_buffer_ir=lambda self: True))
+    assert TestRunner().run_case(case).config.enable_buffer_ir is True
