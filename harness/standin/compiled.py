@@ -74,12 +74,13 @@ def settings(*configs: RunConfig | None) -> RunConfig:
 
 
 def pinned(config: RunConfig | None) -> RunConfig:
-    """What `config` says of a compile: the platform, ranks, runtime and version. The rest belongs to one call."""
+    """What `config` says of a compile. The rest belongs to one call."""
     config = config or RunConfig()
     platform = RunConfig.platform if isinstance(config.platform, Inherited) else config.platform
     return RunConfig(
         platform=platform,
         distributed_config=config.distributed_config,
+        memory_planner=config.memory_planner,
         runtime=config.runtime,
         pypto_version=config.pypto_version,
     )
