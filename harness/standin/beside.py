@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.core.ambient import Ambient
-from harness.core.config import RunConfig, session_config, using_config
+from harness.core.config import MemoryPlanner, RunConfig, session_config, using_config
 from harness.core.finding import Finding
 from harness.core.ranks import DistributedConfig
 from harness.core.rings import RING_VARIABLES
@@ -31,7 +31,8 @@ from harness.engines.toolchain.installation import optional
 from harness.standin.boundary import BadCall, BadTensor, deliver, entry_point
 
 _INSIDE = Ambient[bool](False)  # One entry point of PyPTO's has called another.
-_BUILDS: dict[Path, tuple[Any, Any]] = {}  # By folder: the real program or jit function, and its DistributedConfig.
+# By folder: the real program or jit function, its DistributedConfig, and its planner.
+_BUILDS: dict[Path, tuple[Any, Any, MemoryPlanner | None]] = {}
 
 
 @functools.cache
@@ -63,7 +64,11 @@ def _remembering(compile: Callable[..., Any]) -> Callable[..., Any]:
             compiled = compile(program, *args, **kwargs)
         ranks = kwargs.get("distributed_config") or getattr(kwargs.get("config"), "distributed_config", None)
         if folder := getattr(compiled, "output_dir", None):
-            _BUILDS[Path(folder).resolve()] = program, ranks
+            _BUILDS[Path(folder).resolve()] = (
+                program,
+                ranks,
+                _planner(kwargs.get("config"), kwargs.get("memory_planner")),
+            )
         return compiled
 
     return wrapper
@@ -93,7 +98,7 @@ def _simulating_first(launch: Callable[..., Any], simulate: Callable[..., None])
 
 def _of_jit(kernel: Any, /, *args: Any, config: Any = None, **kwargs: Any) -> None:
     ranks = getattr(config, "distributed_config", None)
-    _simulate(kernel, args, kwargs, _settings(getattr(config, "platform", "a2a3sim"), config, ranks))
+    _simulate(kernel, args, kwargs, _settings(getattr(config, "platform", "a2a3sim"), config, ranks, _planner(config)))
 
 
 def _of_compiled(compiled: Any, /, *args: Any, config: Any = None) -> None:
@@ -105,22 +110,31 @@ def _of_folder(
 ) -> None:
     if (folder := Path(work_dir).resolve()) not in _BUILDS:
         raise CannotSimulate(f"{folder} was not compiled in this process")
-    program, ranks = _BUILDS[folder]
-    _simulate(program, args, {}, _settings(platform, config, ranks))
+    program, ranks, planner = _BUILDS[folder]
+    _simulate(program, args, {}, _settings(platform, config, ranks, planner))
 
 
 def _of_prepared_worker(*args: Any, **kwargs: Any) -> None:
     raise CannotSimulate("a prepared worker keeps its tensors on the cards")
 
 
-def _settings(platform: str, real: Any, ranks: Any) -> RunConfig:
+def _planner(real: Any, given: Any = None) -> MemoryPlanner | None:
+    """The one that a compile is `given`, or else that of PyPTO's `RunConfig`, or else that of its `PassContext`."""
+    context = import_module("pypto.pypto_core.passes").PassContext.current()
+    choices = given, getattr(real, "memory_planner", None), context and context.get_memory_planner()
+    return next((MemoryPlanner.__members__.get(each.name) for each in choices if each is not None), None)
+
+
+def _settings(platform: str, real: Any, ranks: Any, planner: MemoryPlanner | None) -> RunConfig:
     """Our settings for a launch with PyPTO's `RunConfig` and `DistributedConfig`, either of which may be None."""
     if is_dataclass(ranks):
         ranks = DistributedConfig(**{each.name: getattr(ranks, each.name) for each in fields(DistributedConfig)})
     rings: dict[str, Any] = {field: getattr(real, field, None) for field in RING_VARIABLES}
     context = import_module("pypto.pypto_core.passes").PassContext.current()
     runtime = context.get_runtime().name.lower() if context else None
-    return RunConfig(platform=platform, engine="embedded", runtime=runtime, distributed_config=ranks, **rings)
+    return RunConfig(
+        platform=platform, engine="embedded", runtime=runtime, distributed_config=ranks, memory_planner=planner, **rings
+    )
 
 
 def _simulate(program: Any, args: Sequence[Any], kwargs: dict[str, Any], config: RunConfig) -> None:

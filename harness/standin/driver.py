@@ -201,7 +201,7 @@ def compile(
     enable_software_pipeline: bool | None = None,
     enable_buffer_ir: bool | None = None,
 ) -> CompiledProgram:
-    """Of these settings only the target and the runtime can change a result."""
+    """Of these settings only the target, the runtime, the planner and buffer IR can change a verdict."""
     if execution_mode is not None:
         require_in_version("pypto.ir.compile", "execution_mode")
         if platform and retargeted(platform, None, execution_mode) != platform:
@@ -214,6 +214,7 @@ def compile(
         platform=platform or RunConfig.platform,
         runtime=chosen.value if chosen else None,
         distributed_config=distributed_config,
+        memory_planner=memory_planner,
         enable_buffer_ir=enable_buffer_ir,
     )
     return _compile(program, config, output_dir)
@@ -241,7 +242,7 @@ def run(program: object, *tensors: Any, config: RunConfig | None = None) -> Comp
 
 
 class PassContext(ExitStack):
-    """`with PassContext([], runtime=..., enable_buffer_ir=...)`. Its other settings cannot change a result."""
+    """Of its settings only `memory_planner`, `runtime` and `enable_buffer_ir` can change a verdict."""
 
     active: list[PassContext] = []
 
@@ -264,12 +265,13 @@ class PassContext(ExitStack):
                 "unsupported.pass-instruments",
                 "instruments watch the passes of the real PyPTO toolchain, and none runs here",
             )
-        self.runtime, self.enable_buffer_ir = runtime, enable_buffer_ir
+        self.memory_planner, self.runtime, self.enable_buffer_ir = memory_planner, runtime, enable_buffer_ir
 
     def __enter__(self) -> PassContext:
         self.active.append(self)
         self.callback(self.active.pop)
         given: dict[str, Any] = {
+            "memory_planner": self.memory_planner,
             "runtime": self.runtime and self.runtime.value,
             "enable_buffer_ir": self.enable_buffer_ir,
         }

@@ -318,3 +318,25 @@ def test_a_call_is_checked_for_the_memory_planner_of_its_config():
         one_large_then_two_small(*tensors)
     one_large_then_two_small(*tensors, config=RunConfig(memory_planner=passes.MemoryPlanner.PTOAS))
     assert tensors[-1].eq(2).all()
+
+
+def test_a_compile_is_checked_for_the_memory_planner_that_it_is_given():
+    @pl.program
+    class Divides:
+        @pl.function
+        def main(
+            self,
+            a: pl.Tensor[[100, 256], pl.FP32],
+            y: pl.Out[pl.Tensor[[100, 256], pl.FP32]],
+            z: pl.Out[pl.Tensor[[90, 256], pl.FP32]],
+        ):
+            with pl.at(level=pl.Level.CORE_GROUP):
+                pl.store(pl.exp(pl.load(a, [0, 0], [100, 256])), [0, 0], y)
+                pl.store(pl.add(pl.load(a, [0, 0], [90, 256]), pl.load(a, [10, 0], [90, 256])), [0, 0], z)
+            return y, z
+
+    with pytest.raises(CaseError, match="the default memory planner never divides a buffer"):
+        ir.compile(Divides)
+    ir.compile(Divides, memory_planner=passes.MemoryPlanner.PTOAS)
+    with passes.PassContext([], memory_planner=passes.MemoryPlanner.PTOAS):
+        ir.compile(Divides)
