@@ -1,6 +1,6 @@
 """Kernels that PyPTO's own checks let through, and on which its code generator or the assembler then fails.
 
-Each has a clear meaning, so the kernel still runs here.
+Each has a clear meaning, so the kernel still runs here. What holds for one op only is in its `limits=`.
 """
 
 from collections.abc import Iterator
@@ -12,25 +12,11 @@ from harness.core.finding import Finding, Related
 from harness.core.versions import Version
 from harness.ir.enums import MemorySpace
 from harness.ir.nodes import Apply, Expr, Var
-from harness.ir.op import OperandRole, Trait, Unit
+from harness.ir.op import Op, OperandRole, Trait, Unit
 from harness.ir.types import INDEX, ScalarType
 from harness.ir.walk import taking, uses
 from harness.ops import dialect
-
-_ARITHMETIC = "add", "sub", "mul", "div"
-_EXPANSIONS = " ".join(f"{axis}_expand_{name}" for axis in ("row", "col") for name in (*_ARITHMETIC, "max", "min"))
-_UNSIGNED, _WIDE = "UINT8 UINT16 UINT32", "INT64 UINT64"
-# For each architecture: instructions, and dtypes that a card has for them and August's toolchain refuses.
-_REFUSED_DTYPES = {
-    "a2a3": [("ands ors xors", "INT32 UINT32"), ("cmps", _UNSIGNED), ("shrs", "INT8 UINT8"), ("fillpad", _WIDE)],
-    "a5": [
-        (f"sub mul maximum cmps row_argmax row_argmin {_EXPANSIONS}", "BF16"),
-        ("adds subs muls maximums minimums fmods rems cmps div row_expand_add", _UNSIGNED),
-        ("abs", "INT8 INT16 INT32"),
-        ("row_max row_min", "INT8 UINT8"),
-        ("row_sum row_max row_min transpose concat fillpad", _WIDE),
-    ],
-}
+from harness.ops.limits import NO_LIMITS, AssembledCall, Limits, Refusal
 
 
 def check(placed: Placed) -> Iterator[Finding]:
@@ -71,15 +57,15 @@ def _events(placed: Placed) -> Iterator[Finding]:
         )
 
 
-def _lacking(placed: Placed, stmt: Apply) -> tuple[str, str] | None:
+def _lacking(placed: Placed, stmt: Apply) -> Refusal | None:
     """What the instruction set has for this call and the assembler does not, and the cure."""
     op, values = stmt.op, [*dict.fromkeys(uses(stmt)), *stmt.results]
     if op.unit is Unit.SCALAR and stmt.results and not any(placed.flow.dependents(stmt.results[0], lambda _: False)):
         return None  # The compiler drops it.
     if op.symbol == "+" and stmt.results[0].type.dtype.is_float():
         return "sum of two float scalars", "Write `a - (-b)`, or add them in the orchestrator"
-    if op.name == "expands":
-        return "`expands`", "Use pl.full"
+    if instead := _limits(op).instead:
+        return f"`{op.name}`", instead
     if op.has(Trait.FILLS) and stmt.results[0].type.dtype.is_unsigned_int():
         return "unsigned fill value", "Fill a signed tile, and view it with pl.reinterpret_view"
     in_memory = stmt.effects.reads or stmt.effects.writes
@@ -90,61 +76,58 @@ def _lacking(placed: Placed, stmt: Apply) -> tuple[str, str] | None:
     scalars = [each for each in (*computed, *(offsets if isinstance(offsets, tuple) else ())) if isinstance(each, Var)]
     if any(isinstance(each.type, ScalarType) and each.type.dtype.is_unsigned_int() for each in scalars):
         return "unsigned scalar here", "Use a signed dtype, or pl.cast it to pl.INDEX first"
-    is_wide = any(tile.type.dtype.get_bit() == 64 for tile in operands(stmt)) and _instruction(stmt) != "shls"
-    if is_wide and op.in_place and op.dtypes and operands(stmt)[0].type.dtype in op.dtypes[placed.arch.name]:
-        return f"`{op.name}` of 64-bit tiles", "Compute in 32 bits"
     return _refused_dtype(placed, stmt)
 
 
-def _refused_dtype(placed: Placed, stmt: Apply) -> tuple[str, str] | None:
+def _refused_dtype(placed: Placed, stmt: Apply) -> Refusal | None:
     if not (tiles := operands(stmt)):
         return None
-    name, dtype = _instruction(stmt), tiles[0].type.dtype
-    if (stmt.op.name, name) == ("div", "row_expand_div") and dtype.is_int():
-        return "`div` of integers by a column", "Use pl.row_expand_div"
+    op, call = stmt.op, _assembled(placed, stmt)
+    dtype, limits = call.tile.dtype, _limits(call.instruction)
+    is_wide = any(tile.type.dtype.get_bit() == 64 for tile in tiles) and not limits.takes_64_bits
+    if is_wide and op.in_place and op.dtypes and dtype in op.dtypes[call.arch]:
+        return f"`{op.name}` of 64-bit tiles", "Compute in 32 bits"
     is_unsigned_target = any(each.type.dtype.is_unsigned_int() for each in stmt.effects.writes)
     if is_unsigned_target and dtype is DataType.INT32 and placed.space(tiles[0]) is MemorySpace.Acc:
         return "store of a product into an unsigned tensor", "Store it as INT32"
-    for names, dtypes in _REFUSED_DTYPES[placed.arch.name]:
-        if name in names.split() and dtype.name in dtypes.split():
-            cure = f"Compute in {'FP32' if dtype.is_float() or name == 'abs' else 'INT32'}"
-            cure = "Give it a tile that is filled with the scalar" if name in ("ands", "ors", "xors") else cure
-            return f"`{name}` of {dtype} tiles on {placed.arch.name}", cure
+    if dtype.name in getattr(limits, call.arch).split():
+        cure = limits.cure or f"Compute in {'FP32' if dtype.is_float() else 'INT32'}"
+        return f"`{call.instruction.name}` of {dtype} tiles on {call.arch}", cure
+    rule = _limits(op).dtype_rule
+    return rule(call) if rule else None
+
+
+def _refused_shape(placed: Placed, stmt: Apply) -> Refusal | None:
+    rule = _limits(stmt.op).shape_rule
+    if rule and (tiles := operands(stmt)) and placed.space(tiles[0]) is MemorySpace.Vec:
+        return rule(_assembled(placed, stmt))
     return None
 
 
-def _refused_shape(placed: Placed, stmt: Apply) -> tuple[str, str] | None:
-    """The compiler lays a tile of one column out by columns, and most instructions take only rows."""
-    tiles, results = operands(stmt), list(filter(is_tile, stmt.results))
-    if not (tiles and results and placed.space(tiles[0]) is MemorySpace.Vec):
-        return None
-    name, shape, is_column = stmt.op.name, tiles[0].type.shape, _is_column(tiles[0])
-    if name == "transpose" and _is_column(results[0]) and not is_column:
-        return "`transpose` of one row", "Use pl.reshape"
-    if name == "transpose" and is_column and not _is_column(results[0]) and placed.arch.name == "a2a3":
-        return "`transpose` of one column on a2a3", "Use pl.reshape"
-    if is_column and (stmt.op.has(Trait.REDUCES_ROWS) or name.startswith("row_expand") or name == "rems"):
-        return f"`{name}` of a tile with one column", "Reshape it to one row, or use the op for two tiles of one shape"
-    is_moved = placed.arch.name == "a2a3" and _instruction(stmt) == "cmps" and shape[0] != 32
-    if is_column and name in ("cmp", "cmps") and (shape[0] % 32 or is_moved):
-        return f"comparison of one column of {shape[0]} rows", "Reshape it to one row"
-    if placed.arch.name == "a5" and _instruction(stmt) == "cmp" and shape[-1] != 32:
-        return "`cmp` of two tiles on a5, unless they have 32 columns", "Compare their difference with 0"
-    return None
+def _limits(op: Op) -> Limits:
+    """An op that only a check has made, in the place of a helper, has no definition."""
+    definition = dialect().definitions.get(op)
+    return definition.limits if definition else NO_LIMITS
 
 
-def _is_column(tile: Var) -> bool:
-    return bool(len(tile.type.shape) == 2 and tile.type.shape[0] > 1 == tile.type.shape[1])
+def _assembled(placed: Placed, stmt: Apply) -> AssembledCall:
+    result = next((each.type for each in stmt.results if is_tile(each)), None)
+    return AssembledCall(stmt.op, _instruction(stmt), placed.arch.name, operands(stmt)[0].type, result)
 
 
-def _instruction(stmt: Apply) -> str:
-    """The op that the compiler makes of a call: `mul` is `muls` with a scalar, and `row_expand_mul` with a column."""
-    name, types = stmt.op.name, [each.type for each in stmt.arguments[:2] if isinstance(each, Expr)]
-    if "rhs" not in stmt.op.parameters[:2] or len(types) < 2:
-        return name
+def _instruction(stmt: Apply) -> Op:
+    """Upstream names the form of an op for a scalar with an `s`, and that for a column with `row_expand_`."""
+    op, types = stmt.op, [each.type for each in stmt.arguments[:2] if isinstance(each, Expr)]
+    if "rhs" not in op.parameters[:2] or len(types) < 2:
+        return op
     if any(isinstance(each, ScalarType) for each in types):
-        return name if name.endswith("s") else f"{name.rstrip('_')}s"
-    return f"row_expand_{name}" if types[0].shape != types[1].shape and name in _ARITHMETIC else name
+        name = f"{op.name.rstrip('_')}s"
+    elif types[0].shape != types[1].shape:
+        name = f"row_expand_{op.name}"
+    else:
+        return op
+    form = dialect().spellings.get(f"tile.{name}")
+    return form.op if form else op
 
 
 def _valid_extents(placed: Placed, tile: Any) -> Iterator[tuple[Apply, Any]]:

@@ -16,6 +16,7 @@ from harness.ops import scratch
 from harness.ops.builder import Site
 from harness.ops.compiler_rules import loads_its_operands, provably_differ, takes_no_window
 from harness.ops.elementwise import COPIED, FLOATS, SPREAD, SUMS, Compute, broadcast, divide, elementwise
+from harness.ops.limits import UNSIGNED, Limits, takes_no_column
 from harness.ops.operands import Scalar, Scratch, ShapeOnly, Tile
 from harness.ops.plan import Plan
 from harness.ops.registry import Family, dtypes
@@ -41,6 +42,10 @@ def _check_expansion(call: WrittenCall, lhs: Any, rhs: Any, **_: Any) -> None:
 
 
 _EXPANSION = loads_its_operands, takes_no_window, _check_expansion
+
+
+def _limits(axis: str, on_a5: str = "") -> Limits:
+    return Limits(a5=on_a5, shape_rule=takes_no_column if axis == "row" else None)
 
 
 def _partial(name: str, compute: Compute, allowed: Dtypes, near: str) -> None:
@@ -79,6 +84,7 @@ def _expansion(axis: str, name: str, compute: Compute, allowed: Dtypes, near: st
         in_place=True,
         near=f"{axis}_expand_{near}",
         checks=_EXPANSION,
+        limits=_limits(axis, "" if name == "expdif" else "BF16"),
     )
     def rule(site: Site, lhs: Tile, rhs: Tile) -> Plan:
         return _expanded(site, axis, compute, lhs, rhs)
@@ -87,7 +93,15 @@ def _expansion(axis: str, name: str, compute: Compute, allowed: Dtypes, near: st
 def _plain_expansion(axis: str) -> None:
     says = f"A tile like `lhs`, each {_LINES[axis]} of which is filled with one value of `rhs`."
 
-    @op(f"*.{axis}_expand", COPIED, says=says, keywords=_expansion_keywords(axis), in_place=True, checks=_EXPANSION)
+    @op(
+        f"*.{axis}_expand",
+        COPIED,
+        says=says,
+        keywords=_expansion_keywords(axis),
+        in_place=True,
+        checks=_EXPANSION,
+        limits=_limits(axis),
+    )
     def rule(site: Site, lhs: ShapeOnly, rhs: Tile) -> Plan:
         plan = _expanded(site, axis, broadcast, lhs, rhs)
         _ignore_first(plan)
@@ -124,6 +138,7 @@ def _same_valid_rows(call: WrittenCall, lhs: Any, rhs: Any, **_: Any) -> None:
     in_place=True,
     near="row_expand_sub",
     checks=[*_EXPANSION, _same_valid_rows],
+    limits=_limits("row", f"BF16 {UNSIGNED}"),
 )
 def row_expand_add(site: Site, lhs: Tile, rhs: Tile, tmp: Scratch | None = None) -> Plan:
     """`add` with one value of `rhs` for each row.
@@ -156,7 +171,7 @@ def _ignore_first(plan: Plan) -> None:
     plan.run = lambda a, b: run(Partial(a.data, a.valid, all_defined(a.data.shape)) if isinstance(a, Partial) else a, b)
 
 
-@op("*.expands", COPIED, in_place=True)
+@op("*.expands", COPIED, in_place=True, limits=Limits(instead="Use pl.full"))
 def expands(site: Site, target: ShapeOnly, scalar: Scalar) -> Plan:
     """A tile like `target`, filled with a scalar."""
     plan = elementwise(site, broadcast, target, scalar)

@@ -38,6 +38,7 @@ from harness.ops.compiler_rules import (
     takes_tile_and_scalar,
     takes_two_tiles,
 )
+from harness.ops.limits import UNSIGNED, AssembledCall, Limits, Refusal
 from harness.ops.operands import Scalar, Scratch, Tile
 from harness.ops.plan import Plan
 from harness.ops.registry import Check, Family, dtypes
@@ -147,6 +148,8 @@ _ARITHMETIC = scalars_in_order, promotes, *ELEMENTWISE
 _OF_TWO_TILES = only("tile", takes_two_tiles)
 _EXTREME = _OF_TWO_TILES, promotes, *ELEMENTWISE
 _BITWISE = _OF_TWO_TILES, _takes_integer
+_NO_BF16, _NO_UNSIGNED = Limits(a5="BF16"), Limits(a5=UNSIGNED)
+_NO_WORDS = Limits(a2a3="INT32 UINT32", cure="Give it a tile that is filled with the scalar")
 
 
 def broadcast(target: Data, source: Data) -> Data:
@@ -176,7 +179,13 @@ _unary(
     dtypes("FP32 FP16 INT32 INT16", a5="BF16 UINT16 UINT32"),
     says="Each element with its sign changed.",
 )
-_unary("*.abs", np.abs, dtypes("FP32 FP16", a5="INT32 INT16 INT8"), says="The absolute value of each element.")
+_unary(
+    "*.abs",
+    np.abs,
+    dtypes("FP32 FP16", a5="INT32 INT16 INT8"),
+    limits=Limits(a5="INT8 INT16 INT32", cure="Compute in FP32"),
+    says="The absolute value of each element.",
+)
 _unary("*.not_", np.invert, dtypes("INT16 UINT16"), says="Each integer with its bits inverted.")
 _unary(
     "pl.relu tile.relu", _relu, dtypes("FP32 FP16 INT32"), checks=(), says="Each element, or 0 where it is negative."
@@ -241,10 +250,12 @@ def _operator(name: str, compute: Compute, on_scalars: str, allowed: Dtypes, **d
 
 
 _operator("add", np.add, "ir.plus", SUMS, near="sub", neutral=0, says="`lhs + rhs`, element by element.")
-_operator("mul", np.multiply, "ir.times", PRODUCTS, near="add", says="`lhs * rhs`, element by element.")
+_operator(
+    "mul", np.multiply, "ir.times", PRODUCTS, near="add", limits=_NO_BF16, says="`lhs * rhs`, element by element."
+)
 
 
-@op("*.sub", SUMS, in_place=True, near="add", neutral=0, traits=Trait.ORDERED, checks=_ARITHMETIC)
+@op("*.sub", SUMS, in_place=True, near="add", neutral=0, traits=Trait.ORDERED, checks=_ARITHMETIC, limits=_NO_BF16)
 def sub(site: Site, lhs: Tile | Scalar, rhs: Tile | Scalar) -> Any:
     """`lhs - rhs`, element by element."""
     tile: Any = lhs
@@ -252,6 +263,12 @@ def sub(site: Site, lhs: Tile | Scalar, rhs: Tile | Scalar) -> Any:
     if isinstance(lhs.type, TileType) and isinstance(rhs.type, ScalarType):
         return subs(site, tile, scalar)
     return _arithmetic(site, np.subtract, "ir.minus", lhs, rhs)
+
+
+def _takes_no_integer_column(call: AssembledCall) -> Refusal | None:
+    if call.instruction.name == "row_expand_div" and call.tile.dtype.is_int():
+        return "`div` of integers by a column", "Use pl.row_expand_div"
+    return None
 
 
 @op(
@@ -262,6 +279,7 @@ def sub(site: Site, lhs: Tile | Scalar, rhs: Tile | Scalar) -> Any:
     neutral=1,
     traits=Trait.ORDERED,
     checks=[*_ARITHMETIC, _same_valid_shapes],
+    limits=Limits(a5=UNSIGNED, dtype_rule=_takes_no_integer_column),
 )
 def div(site: Site, lhs: Tile | Scalar, rhs: Tile | Scalar, high_precision: bool = False) -> Any:
     """`lhs / rhs`, element by element.
@@ -299,7 +317,7 @@ def _xor(spellings: str, **declared: Any) -> None:
         return scratch.need_bytes(site, plan, tmp, lambda rows, columns: rows * columns * size)
 
 
-@op("tile.subs tensor.subs", SUMS, in_place=True, near="adds", neutral=0, checks=ELEMENTWISE)
+@op("tile.subs tensor.subs", SUMS, in_place=True, near="adds", neutral=0, checks=ELEMENTWISE, limits=_NO_UNSIGNED)
 def subs(site: Site, lhs: Tile, rhs: Scalar) -> Plan:
     """`sub` with a scalar."""
     if site.builder.arch == "a2a3" and lhs.type.dtype is DataType.INT32:
@@ -308,7 +326,15 @@ def subs(site: Site, lhs: Tile, rhs: Scalar) -> Plan:
     return elementwise(site, np.subtract, lhs, rhs)
 
 
-_binary("*.maximum", np.maximum, SUMS, near="minimum", checks=_EXTREME, says="The larger of each pair of elements.")
+_binary(
+    "*.maximum",
+    np.maximum,
+    SUMS,
+    near="minimum",
+    checks=_EXTREME,
+    limits=_NO_BF16,
+    says="The larger of each pair of elements.",
+)
 _binary("*.minimum", np.minimum, SUMS, near="maximum", checks=_EXTREME, says="The smaller of each pair of elements.")
 _binary("*.and_", np.bitwise_and, BITS, near="or_", checks=_BITWISE, says="`lhs & rhs`, element by element.")
 _binary("*.or_", np.bitwise_or, BITS, near="and_", checks=_BITWISE, says="The bitwise or of each pair of elements.")
@@ -339,6 +365,7 @@ _with_scalar(
     near="subs",
     neutral=0,
     checks=[promotes, *ELEMENTWISE],
+    limits=_NO_UNSIGNED,
     says="`add` with a scalar.",
 )
 _with_scalar(
@@ -347,6 +374,7 @@ _with_scalar(
     PRODUCTS,
     near="adds",
     checks=[promotes, *ELEMENTWISE],
+    limits=_NO_UNSIGNED,
     says="`mul` with a scalar.",
 )
 _with_scalar(
@@ -358,16 +386,41 @@ _with_scalar(
     checks=[promotes, *ELEMENTWISE],
     says="`div` with a scalar.",
 )
-_with_scalar("pl.maximums tile.maximums", np.maximum, SUMS, near="minimums", says="`maximum` with a scalar.")
-_with_scalar("pl.minimums tile.minimums", np.minimum, SUMS, near="maximums", says="`minimum` with a scalar.")
 _with_scalar(
-    "*.ands", np.bitwise_and, BITS, in_place=False, near="ors", checks=[_takes_integer], says="`and_` with a scalar."
+    "pl.maximums tile.maximums", np.maximum, SUMS, near="minimums", limits=_NO_UNSIGNED, says="`maximum` with a scalar."
 )
 _with_scalar(
-    "*.ors", np.bitwise_or, BITS, in_place=False, near="ands", checks=[_takes_integer], says="`or_` with a scalar."
+    "pl.minimums tile.minimums", np.minimum, SUMS, near="maximums", limits=_NO_UNSIGNED, says="`minimum` with a scalar."
 )
 _with_scalar(
-    "*.shls", np.left_shift, SCALAR_SHIFTS, near="shrs", neutral=0, checks=[_takes_integer], says="`shl` with a scalar."
+    "*.ands",
+    np.bitwise_and,
+    BITS,
+    in_place=False,
+    near="ors",
+    checks=[_takes_integer],
+    limits=_NO_WORDS,
+    says="`and_` with a scalar.",
+)
+_with_scalar(
+    "*.ors",
+    np.bitwise_or,
+    BITS,
+    in_place=False,
+    near="ands",
+    checks=[_takes_integer],
+    limits=_NO_WORDS,
+    says="`or_` with a scalar.",
+)
+_with_scalar(
+    "*.shls",
+    np.left_shift,
+    SCALAR_SHIFTS,
+    near="shrs",
+    neutral=0,
+    checks=[_takes_integer],
+    limits=Limits(takes_64_bits=True),
+    says="`shl` with a scalar.",
 )
 _with_scalar(
     "*.shrs",
@@ -376,10 +429,13 @@ _with_scalar(
     near="shls",
     neutral=0,
     checks=[_takes_integer],
+    limits=Limits(a2a3="INT8 UINT8"),
     says="`shr` with a scalar.",
 )
 _xor("*.xor", in_place=True, near="or_", checks=_BITWISE, says="`lhs ^ rhs`, element by element.")
-_xor("*.xors", near="ors", checks=[takes_tile_and_scalar, _takes_integer], says="`xor` with a scalar.")
+_xor(
+    "*.xors", near="ors", checks=[takes_tile_and_scalar, _takes_integer], limits=_NO_WORDS, says="`xor` with a scalar."
+)
 
 
 def _three(name: str, compute: Compute, **declared: Any) -> None:

@@ -36,6 +36,7 @@ from harness.ops.builder import Site
 from harness.ops.cast import conversion
 from harness.ops.compiler_rules import loads_its_operands, takes_no_window
 from harness.ops.elementwise import arithmetic_in
+from harness.ops.limits import WIDE, Limits, takes_no_column
 from harness.ops.operands import Scratch, Tile
 from harness.ops.plan import Plan
 from harness.ops.registry import Family, dtypes
@@ -251,7 +252,7 @@ def _takes_rows_in_order(call: WrittenCall, input: Any, **_: Any) -> None:
         )
 
 
-def _reduction(name: str, meaning: Meaning, allowed: Dtypes, near: str) -> None:
+def _reduction(name: str, meaning: Meaning, allowed: Dtypes, near: str, refused_on_a5: str = "") -> None:
     axis = -1 if name.startswith("row") else -2
     gives_index = "arg" in name
 
@@ -314,22 +315,26 @@ def _reduction(name: str, meaning: Meaning, allowed: Dtypes, near: str) -> None:
     checks = [loads_its_operands, takes_no_window, _reduces_valid_shape]
     checks += [_takes_rows_in_order] if name == "row_min" else []
     declared: dict[str, Any] = {"says": says, "traits": trait, "in_place": in_place, "near": near, "checks": checks}
+    limits = Limits(a5=refused_on_a5, shape_rule=takes_no_column if axis == -1 else None)
     chosen = col_sum if name == "col_sum" else of_rows if axis == -1 and not gives_index else rule
-    op(f"*.{name}", allowed, keywords={"tile": "input"}, **declared)(chosen)
+    op(f"*.{name}", allowed, keywords={"tile": "input"}, limits=limits, **declared)(chosen)
 
 
 _ROWS = "FP32 FP16 INT32 INT16"
+_EXTREMES = "INT8 UINT8 INT64 UINT64"  # What a5 adds for the largest and the smallest of a row.
 _COLUMNS = dtypes(_ROWS, a5="BF16 INT8 UINT8 UINT16 UINT32 INT64 UINT64")
-_reduction("row_sum", _by(np.add, ROW_SUM), dtypes(_ROWS, a5="INT64 UINT64"), "row_max")
+_reduction("row_sum", _by(np.add, ROW_SUM), dtypes(_ROWS, a5="INT64 UINT64"), "row_max", refused_on_a5=WIDE)
 _reduction("row_prod", _by(np.multiply, ROW_PRODUCT), dtypes(_ROWS), "row_sum")
-_reduction("row_max", _by(np.maximum), dtypes(_ROWS, a5="INT8 UINT8 INT64 UINT64"), "row_min")
-_reduction("row_min", _by(np.minimum), dtypes(_ROWS, a5="INT8 UINT8 INT64 UINT64"), "row_max")
+_reduction("row_max", _by(np.maximum), dtypes(_ROWS, a5=_EXTREMES), "row_min", refused_on_a5=_EXTREMES)
+_reduction("row_min", _by(np.minimum), dtypes(_ROWS, a5=_EXTREMES), "row_max", refused_on_a5=_EXTREMES)
 _reduction("col_sum", _by(np.add, DOWN_COLUMNS, DOWN_COLUMNS_WITH_SCRATCH), _COLUMNS, "col_max")
 _reduction("col_prod", _by(np.multiply, DOWN_COLUMNS), dtypes(_ROWS, a5="BF16 UINT16 UINT32"), "col_sum")
 _reduction("col_max", _by(np.maximum), _COLUMNS, "col_min")
 _reduction("col_min", _by(np.minimum), _COLUMNS, "col_max")
 for _name, _find, _near in (("argmax", np.argmax, "argmin"), ("argmin", np.argmin, "argmax")):
-    _reduction(f"row_{_name}", _place_of(_find), dtypes(_ROWS, a5="BF16 UINT16 UINT32"), f"row_{_near}")
+    _reduction(
+        f"row_{_name}", _place_of(_find), dtypes(_ROWS, a5="BF16 UINT16 UINT32"), f"row_{_near}", refused_on_a5="BF16"
+    )
     _reduction(
         f"col_{_name}", _place_of(_find), dtypes("FP32 FP16 UINT16 UINT32", a5="INT8 UINT8 INT16 INT32"), f"col_{_near}"
     )

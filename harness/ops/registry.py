@@ -14,6 +14,7 @@ from harness.core.dtypes import DataType
 from harness.core.versions import Version
 from harness.ir import enums
 from harness.ir.op import Dtypes, Op
+from harness.ops.limits import NO_LIMITS, Limits
 from harness.ops.operands import kinds_of, role_of
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -74,6 +75,7 @@ class Definition(NamedTuple):
     signature: inspect.Signature  # Without the site.
     says: str
     checks: Sequence[Check]
+    limits: Limits
     family: str
 
 
@@ -105,6 +107,7 @@ class Family:
         *,
         says: str = "",
         checks: Sequence[Check] = (),
+        limits: Limits = NO_LIMITS,
         **declared: Any,
     ) -> Callable[[Rule], Rule]:
         """Define an op by its rule.
@@ -121,6 +124,7 @@ class Family:
                 the ops that only the front end writes.
             says: one sentence for `help` and the manual. By default, the first paragraph of the rule's docstring.
             checks: what the real compiler demands of a call beyond what the rule needs: see `written`.
+            limits: the dtypes and shapes that the card has for it, and the assembler of PyPTO 2026-08 refuses.
             dtypes, declared: fields of `Op`, which explains them.
         """
         names = tuple(
@@ -142,7 +146,7 @@ class Family:
             )
             signature = inspect.Signature(parameters)
             self.definitions.append(
-                (defined, Definition(rule, signature, says or first_paragraph(rule), checks, self.title))
+                (defined, Definition(rule, signature, says or first_paragraph(rule), checks, limits, self.title))
             )
             return rule
 

@@ -19,6 +19,7 @@ from harness.ops import scratch
 from harness.ops.builder import Site
 from harness.ops.compiler_rules import ELEMENTWISE, only, promotes, takes_tile_and_scalar, takes_two_tiles
 from harness.ops.elementwise import elementwise
+from harness.ops.limits import UNSIGNED, Limits, takes_no_column
 from harness.ops.operands import Scalar, Scratch, Tile
 from harness.ops.plan import Plan
 from harness.ops.registry import Family, dtypes
@@ -43,7 +44,7 @@ def fmod(site: Site, lhs: Tile, rhs: Tile | Scalar, high_precision: bool = False
     return elementwise(site, np.fmod if is_exact else _float_fmod, lhs, rhs)
 
 
-@op("*.fmods", _FMODS, near="divs", traits=Trait.DECIDES, checks=[promotes])
+@op("*.fmods", _FMODS, near="divs", traits=Trait.DECIDES, checks=[promotes], limits=Limits(a5=UNSIGNED))
 def fmods(site: Site, lhs: Tile, rhs: Scalar) -> Plan:
     """`fmod` with a scalar."""
     return fmod(site, lhs, rhs)
@@ -67,7 +68,15 @@ def rem(site: Site, lhs: Tile, rhs: Tile | Scalar, tmp: Scratch | None = None, h
     )
 
 
-@op("pl.rems tile.rems", _REMS, in_place=True, near="divs", traits=Trait.DECIDES, checks=[takes_tile_and_scalar])
+@op(
+    "pl.rems tile.rems",
+    _REMS,
+    in_place=True,
+    near="divs",
+    traits=Trait.DECIDES,
+    checks=[takes_tile_and_scalar],
+    limits=Limits(a5=UNSIGNED, shape_rule=takes_no_column),
+)
 def rems(site: Site, lhs: Tile, rhs: Tile | Scalar, tmp: Scratch | None = None) -> Plan:
     """`rem` with a scalar."""
     return rem(site, lhs, rhs, tmp)

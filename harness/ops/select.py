@@ -15,6 +15,7 @@ from harness.ir.types import TileType
 from harness.ops.builder import Site
 from harness.ops.compiler_rules import only, provably_differ, scalars_in_order, takes_two_tiles
 from harness.ops.elementwise import elementwise
+from harness.ops.limits import UNSIGNED, AssembledCall, Limits, Refusal, is_column
 from harness.ops.operands import Comparison, Mask, Scalar, Scratch, Tile, constant, literal
 from harness.ops.plan import Plan
 from harness.ops.registry import Family, dtypes
@@ -77,7 +78,24 @@ def _compare(site: Site, lhs: Tile | Scalar, rhs: Tile | Scalar, cmp_type: Compa
     return Plan(site.tile(DataType.UINT8, shape), pack, plan.inputs)
 
 
-@op("*.cmp", _COMPARABLE, in_place=True, traits=Trait.DECIDES, checks=[scalars_in_order, only("tile", takes_two_tiles)])
+def _compared_shapes(call: AssembledCall) -> Refusal | None:
+    shape, with_scalar = call.tile.shape, call.instruction.name == "cmps"
+    is_moved = call.arch == "a2a3" and with_scalar and shape[0] != 32
+    if is_column(call.tile) and (shape[0] % 32 or is_moved):
+        return f"comparison of one column of {shape[0]} rows", "Reshape it to one row"
+    if call.arch == "a5" and not with_scalar and shape[-1] != 32:
+        return "`cmp` of two tiles on a5, unless they have 32 columns", "Compare their difference with 0"
+    return None
+
+
+@op(
+    "*.cmp",
+    _COMPARABLE,
+    in_place=True,
+    traits=Trait.DECIDES,
+    checks=[scalars_in_order, only("tile", takes_two_tiles)],
+    limits=Limits(shape_rule=_compared_shapes),
+)
 def cmp(site: Site, lhs: Tile | Scalar, rhs: Tile | Scalar, cmp_type: Comparison = 0) -> Plan:
     """Compares element by element: 0 eq, 1 ne, 2 lt, 3 le, 4 gt, 5 ge.
 
@@ -86,7 +104,12 @@ def cmp(site: Site, lhs: Tile | Scalar, rhs: Tile | Scalar, cmp_type: Comparison
     return _compare(site, lhs, rhs, cmp_type)
 
 
-@op("pl.cmps tile.cmps", _COMPARABLE, in_place=True)
+@op(
+    "pl.cmps tile.cmps",
+    _COMPARABLE,
+    in_place=True,
+    limits=Limits(a2a3=UNSIGNED, a5=f"BF16 {UNSIGNED}", shape_rule=_compared_shapes),
+)
 def cmps(site: Site, lhs: Tile, rhs: Scalar, cmp_type: Comparison = 0) -> Plan:
     """`cmp` with a scalar."""
     return _compare(site, lhs, rhs, cmp_type)

@@ -43,6 +43,7 @@ from harness.ops.compiler_rules import (
     lacks,
     may_fold,
 )
+from harness.ops.limits import WIDE, Limits
 from harness.ops.memory import MOVED, extents_of, fetch, static_shape
 from harness.ops.operands import (
     Indices,
@@ -99,7 +100,7 @@ def _makes_whole(call: WrittenCall, **_: Any) -> None:
     call.gives(valid=call.result.type.shape, padded=not call.tensor_level, lowered=())
 
 
-@op("*.fillpad", keywords=_VALUE, in_place=True, checks=[_makes_whole])
+@op("*.fillpad", keywords=_VALUE, in_place=True, checks=[_makes_whole], limits=Limits(a2a3=WIDE, a5=WIDE))
 def fillpad(site: Site, value: Tile, pad_value: Padding = PadValue.zero) -> Plan:
     """Fills what lies outside the valid region, and makes the whole tile valid."""
     run = inline(filler(site, value.type.dtype, pad_value), "{0}")

@@ -35,6 +35,7 @@ from harness.ops import scratch
 from harness.ops.builder import Site
 from harness.ops.compiler_rules import keeps_whole, lacks, only, takes_no_window
 from harness.ops.elementwise import COPIED
+from harness.ops.limits import WIDE, AssembledCall, Limits, Refusal, is_column
 from harness.ops.memory import extents_of, rearranged, static_shape
 from harness.ops.operands import Indices, Offsets, Scratch, Shape, Slot, SwappedAxis, Tensor, Tile, ValidShape
 from harness.ops.packed import MX_LAYOUTS
@@ -183,12 +184,21 @@ def _takes_no_padding(call: WrittenCall, input: Any, tmp_tile: Any = None, **_: 
         )
 
 
+def _transposed_shapes(call: AssembledCall) -> Refusal | None:
+    if is_column(call.result) and not is_column(call.tile):
+        return "`transpose` of one row", "Use pl.reshape"
+    if is_column(call.tile) and not is_column(call.result) and call.arch == "a2a3":
+        return "`transpose` of one column on a2a3", "Use pl.reshape"
+    return None
+
+
 @op(
     "*.transpose",
     COPIED,
     keywords=INPUT,
     traits=Trait.OMISSIBLE,
     checks=[keeps_whole, lacks("pl", "tmp_tile"), _takes_no_padding],
+    limits=Limits(a5=WIDE, shape_rule=_transposed_shapes),
 )
 def transpose(
     site: Site, input: Tensor | Tile, axis1: SwappedAxis, axis2: SwappedAxis, tmp_tile: Scratch | None = None
@@ -297,7 +307,7 @@ def _takes_matrices(call: WrittenCall, src0: Any, **_: Any) -> None:
         call.fail("syntax.shape", f"joins matrices, not {src0.type}; reshape it first")
 
 
-@op("*.concat", COPIED, traits=Trait.ORDERED, checks=[_takes_matrices, keeps_whole])
+@op("*.concat", COPIED, traits=Trait.ORDERED, checks=[_takes_matrices, keeps_whole], limits=Limits(a5=WIDE))
 def concat(site: Site, src0: Tile, src1: Tile) -> Plan:
     """Two tiles side by side."""
     dtype, (*rows, left), (*others, right) = site.same_dtype(src0, src1), src0.type.shape, src1.type.shape
