@@ -8,6 +8,7 @@ kernel. In a host orchestrator, it is a dispatch of its own to every rank.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -208,7 +209,7 @@ def _check_row_for_each_rank(site: Site, target: Tensor, signal: Tensor) -> None
 def barrier(site: Site, signal: Tensor) -> Plan:
     """Waits until every rank has come to it. Like every collective, it leaves its signal as it found it."""
     _check_mesh(site, signal, flat_on_host=True)
-    return _plan(site, signal, {}, lambda call: call.barrier())
+    return _plan(site, signal, {}, Collective.barrier)
 
 
 @op("pld_tensor.allreduce", unit=Unit.VECTOR, traits=_COLLECTIVE)
@@ -238,11 +239,8 @@ def allreduce(
         site.fail("syntax.argument", "on the host a ring can only sum")
     else:
         _check_ring(site, signal)
-
-    def does(call: Any, view: View) -> Steps:
-        steps: Steps = call.ring_allreduce(view, _COMBINE[op], on_host) if ring else call.allreduce(view, _COMBINE[op])
-        return steps
-
+    reduction = partial(Collective.ring_allreduce, on_host=on_host) if ring else Collective.allreduce
+    does = partial(reduction, combine=_COMBINE[op])
     name = "allreduce_ring" if ring else "allreduce"
     plan = _plan(site, signal, {"target": target}, does, reads=(target,), options=(op.name.lower(),), name=name)
     plan.rounds = arithmetic_in(target.type.dtype)
@@ -265,10 +263,7 @@ def broadcast(site: Site, target: Tensor, signal: Tensor, *, root: int, core_num
         site.fail("syntax.argument", f"`root` is a rank, 0 or more, not {root}")
     if not site.builder.in_kernel:
         _check_dtype(site, target, _FP32)
-
-    def does(call: Any, view: View) -> Any:
-        return call.broadcast(view, root)
-
+    does = partial(Collective.broadcast, root=root)
     return _plan(site, signal, {"target": target}, does, reads=(target,), options=(f"root{root}",))
 
 
@@ -284,10 +279,7 @@ def reduce_scatter(
         site.fail("syntax.argument", "can only sum here", cure=site.version.note("any scattered reduction"))
     if not site.builder.in_kernel:
         _check_dtype(site, target, _FP32)
-
-    def does(call: Any, view: View) -> Any:
-        return call.reduce_scatter(view, _COMBINE[op])
-
+    does = partial(Collective.reduce_scatter, combine=_COMBINE[op])
     plan = _plan(site, signal, {"target": target}, does, reads=(target,), options=(op.name.lower(),))
     plan.rounds = arithmetic_in(target.type.dtype)
     return plan
@@ -336,7 +328,7 @@ def all_to_all(site: Site, input: Tensor, target: Tensor, signal: Tensor) -> Pla
     _check_rows(site, input, target)
     _check_row_for_each_rank(site, target, signal)
     operands = {"input": input, "target": target}
-    return _plan(site, signal, operands, lambda call, *views: call.all_to_all(*views), reads=(input,))
+    return _plan(site, signal, operands, Collective.all_to_all, reads=(input,))
 
 
 @op("pld_tensor.all_to_all_v", unit=Unit.MEMORY, traits=_AS_TASK, checks=[_not_in_a_kernel("core_num", 1)])

@@ -32,6 +32,7 @@ from harness.ops.builder import Site
 from harness.ops.compiler_rules import (
     ELEMENTWISE,
     only,
+    promoted,
     promotes,
     provably_differ,
     scalars_in_order,
@@ -113,14 +114,9 @@ def divide(a: Data, b: Data) -> Any:
     return (a - np.fmod(a, b)) // b
 
 
-def _widened(compute: Compute) -> Compute:
-    """A function that takes several steps, done in FP32 and rounded once."""
-
-    def run(*values: Data) -> Any:
-        dtype = values[0].dtype
-        return compute(*(value.astype(np.float32 if dtype.itemsize < 4 else dtype) for value in values)).astype(dtype)
-
-    return run
+def _rsqrt(a: Data) -> Any:
+    """It takes two steps, which are done in FP32 and rounded once."""
+    return (1 / np.sqrt(a.astype(np.float32 if a.dtype.itemsize < 4 else a.dtype))).astype(a.dtype)
 
 
 def _relu(a: Data) -> Any:
@@ -218,7 +214,7 @@ def rsqrt(site: Site, input: Tile, tmp: Scratch | bool | None = None, *, high_pr
     if allocates and not site.tensor_level:
         site.fail("syntax.level", "`high_precision` alone is for tensors; give pl.tile.rsqrt a scratch tile")
     scratch.need_like(site, given, input)
-    plan = elementwise(site, _widened(lambda a: 1 / np.sqrt(a)), input)
+    plan = elementwise(site, _rsqrt, input)
     return replace(plan, scratch=input.type.nbytes if allocates else 0)
 
 
@@ -289,7 +285,7 @@ def div(site: Site, lhs: Tile | Scalar, rhs: Tile | Scalar, high_precision: bool
     if isinstance(lhs.type, TileType) and isinstance(rhs.type, ScalarType):
         return site.call("*.divs", lhs, rhs)
     if site.tensor_level and isinstance(lhs.type, TileType) and isinstance(rhs.type, TileType):
-        wide = max(lhs.type.dtype, rhs.type.dtype, key=lambda dtype: (dtype.is_float(), dtype.get_bit()))
+        wide = promoted(lhs.type.dtype, rhs.type.dtype)
         lhs, rhs = (each if each.type.dtype is wide else site.call("*.cast", each, wide) for each in (lhs, rhs))
     return _arithmetic(site, divide, "ir.over", lhs, rhs)
 

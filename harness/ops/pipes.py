@@ -42,10 +42,6 @@ class Sent(NamedTuple):
     half: int | None  # Which half of the cube core's tile a lane fills, if not its own.
 
 
-def slots_of(dir_mask: int, slot_num: int | None) -> int:
-    return slot_num or (4 if dir_mask == TO_VECTOR | TO_CUBE else 8)
-
-
 def _check_transfer(site: Site, split: int, shape: tuple[int, ...]) -> None:
     site.need_kernel()
     if site.builder.lanes is not None:
@@ -107,7 +103,7 @@ def _initializer(side: str) -> None:
             )
         if any(each is not None and each <= 0 for each in (slot_size, slot_num, local_slot_num)):
             site.fail("syntax.argument", "`slot_size`, `slot_num` and `local_slot_num` must be positive")
-        slots = slots_of(dir_mask, slot_num)
+        slots = slot_num or (4 if dir_mask == TO_VECTOR | TO_CUBE else 8)
         if local_slot_num is not None and site.builder.arch == "a5":
             site.fail("unsupported.architecture", "only a2a3 has `local_slot_num`")
         if (local_slot_num or 0) > slots:

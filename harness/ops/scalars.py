@@ -23,7 +23,7 @@ from harness.ir.nodes import Const
 from harness.ir.op import Gives, Trait, Unit
 from harness.ir.types import BOOL, INDEX, TASK_ID, ScalarType
 from harness.ops.builder import Site
-from harness.ops.compiler_rules import scalars_in_order
+from harness.ops.compiler_rules import promoted, scalars_in_order
 from harness.ops.operands import Scalar
 from harness.ops.plan import Plan
 from harness.ops.registry import Family
@@ -117,7 +117,7 @@ def _shift(apply: Compute) -> Compute:
 
 
 def _promote(lhs: Scalar, rhs: Scalar) -> DataType:
-    dtype = max(lhs.type.dtype, rhs.type.dtype, key=lambda each: (each.is_float(), each.get_bit()))
+    dtype = promoted(lhs.type.dtype, rhs.type.dtype)
     return DataType.INT32 if dtype is DataType.BOOL else dtype
 
 

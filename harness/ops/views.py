@@ -78,7 +78,7 @@ def reshaped(tile: TileValue, shape: Shape) -> TileValue:
     )
 
 
-def _view_as(site: Site, tensor: Tensor, shape: Indices, dtype: DataType) -> Plan:
+def _view_as(tensor: Tensor, shape: Indices, dtype: DataType) -> Plan:
     def run(view: View, extents: Extents) -> View:
         if view.valid is not None and dtype is not tensor.type.dtype:
             raise Fault("unsupported.reinterpret", "a partly valid tensor cannot be read as another dtype here")
@@ -111,7 +111,7 @@ def reshape(site: Site, input: Tensor | Tile, shape: Indices) -> Plan:
     if source.type.dtype.is_pair():
         site.fail("dtype.operand", "takes no pairs of FP4; reshape their bytes as UINT8, and use pl.reinterpret_view")
     if isinstance(source.type, TensorType):
-        return _view_as(site, source, shape, source.type.dtype)
+        return _view_as(source, shape, source.type.dtype)
     extents = static_shape(site, shape)
     if math.prod(extents) != math.prod(source.type.shape):
         site.fail("syntax.shape", f"{source.type} does not have as many elements as {list(extents)}")
@@ -145,7 +145,7 @@ def reinterpret_view(site: Site, data: Tensor | Tile, dtype: DataType, *, shape:
         site.fail("syntax.shape", f"{source.type} does not have as many bytes as {list(new)} of {dtype}")
     if isinstance(source.type, TensorType):
         extents = tuple(site.call("pl.const", n, DataType.INDEX) for n in new)
-        return replace(_view_as(site, source, extents, dtype), uses_bits=True)
+        return replace(_view_as(source, extents, dtype), uses_bits=True)
 
     def plain(tile: Data) -> Data:
         return np.ascontiguousarray(tile).reshape(-1).view(NUMPY[dtype]).reshape(new)
@@ -270,7 +270,7 @@ def view(
             site.fail("unsupported.view", "`offsets` and `steps` need a `shape`, and a wholly valid tensor in ND")
         return _strided(site, tensor, shape, offsets, steps)
     if shape is not None and valid_shape is None and (layout in MX_LAYOUTS or tensor.type.layout in MX_LAYOUTS):
-        plan = _view_as(site, tensor, shape, tensor.type.dtype)
+        plan = _view_as(tensor, shape, tensor.type.dtype)
         plan.type = replace(tensor.type, shape=extents_of(shape), layout=layout or tensor.type.layout)
         return plan
     if layout not in (None, TensorLayout.ND, TensorLayout.DN) or (shape is None and layout is None):
@@ -288,7 +288,7 @@ def view(
         stored = site.call("tensor.view", tensor, [*shape[:-2], shape[-1], shape[-2]])
         return site.call("tensor.view", stored, layout=layout)
     if valid_shape is None:
-        return _view_as(site, tensor, shape, tensor.type.dtype)
+        return _view_as(tensor, shape, tensor.type.dtype)
     return site.call("ir.valid", site.call("tensor.view", site.call("ir.valid", tensor, None), shape), valid_shape)
 
 

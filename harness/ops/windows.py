@@ -13,6 +13,7 @@ import numpy as np
 from harness.card.graph import Agent
 from harness.card.memory import CACHE_LINE, View
 from harness.card.ranks.cards import Cards
+from harness.card.ranks.windows import on_peer
 from harness.card.scheduler import Steps
 from harness.card.values import NUMPY, Extents, track
 from harness.core.dtypes import DataType
@@ -160,7 +161,7 @@ def remote_load(
     load = plan.run
 
     def run(machine: Cards, view: View, at: Extents, wanted: Extents | None, other: int) -> Any:
-        return load(machine, machine.on_peer(view, other), at, wanted)
+        return load(machine, on_peer(view, other), at, wanted)
 
     return replace(plan, run=run, inputs=[*plan.inputs, peer])
 
@@ -196,7 +197,7 @@ def remote_store(
     write = plan.run
 
     def run(machine: Cards, value: Any, at: Extents, view: View, other: int) -> None:
-        write(machine, value, at, machine.on_peer(view, other))
+        write(machine, value, at, on_peer(view, other))
 
     return replace(plan, run=run, inputs=[*plan.inputs, peer], gives=None)
 
@@ -249,7 +250,7 @@ def _transfer(
         if extents is None:
             at = start = (0,) * len(source.shape)
             extents = source.shape
-        to, source = (machine.on_peer(to, other), source) if sends else (to, machine.on_peer(source, other))
+        to, source = (on_peer(to, other), source) if sends else (to, on_peer(source, other))
         tile, part = track(source.window(start, extents).read(machine, site)), to.window(at, extents)
         (part.add if adds else part.write)(machine, site, tile.data, tile.undef, store_id)
 

@@ -19,7 +19,6 @@ from harness.card.ranks.dispatches import Dispatcher
 from harness.card.ranks.host import Command, Session
 from harness.card.ranks.order import NO_FREE_CORE, HappensBefore, RankRaces, UnorderedPair, hangs_for_a_core
 from harness.card.ranks.signals import Signals
-from harness.card.ranks.windows import on_peer
 from harness.card.rings import Rings
 from harness.card.scheduler import SOFT_WAIT, Deadlock, FreeCores, Job, Kernel, Process, Steps, Wait
 from harness.core.config import RunConfig
@@ -124,8 +123,6 @@ class Cards(Machine):
         self._card: _CardState | None = None  # Whose orchestrator is running. None for the host's.
         self._ring_findings: list[Finding] = []
         self._host = self.agent.task
-
-    on_peer = staticmethod(on_peer)
 
     # The host's orchestrator.
 

@@ -114,7 +114,7 @@ class Clocks:
         self._senders: dict[Cell, dict[int, _Sender]] = {}
         self._clocks: list[Clock] = []
 
-    def add(self, after: Sequence[int], event: Sequence[SignalChange] | Await = ()) -> int:
+    def add(self, after: Sequence[int], event: Sequence[SignalChange] | Await) -> int:
         """A step that follows the steps `after`, and makes some changes or ends a wait. Returns its number."""
         self._after.append(after)
         self._events.append(event)
@@ -134,7 +134,7 @@ class Clocks:
         """No more than this many of `steps` are in no order with each other."""
         return len({self._chain[step] for step in steps})
 
-    def settle(self, check_time: Callable[[], None] = lambda: None) -> None:
+    def settle(self, check_time: Callable[[], None]) -> None:
         chains = self._string_chains()
         lowered = True
         while lowered:

@@ -72,13 +72,8 @@ class Collective:
     """One rank's part in one call. Its methods are the collectives."""
 
     def __init__(self, machine: Any, site: Where, store_id: int, signal: View, call: CollectiveCall) -> None:
-        self._machine, self._site, self._store_id, self._signal, self._words = (
-            machine,
-            site,
-            store_id,
-            signal,
-            str(call),
-        )
+        self._machine, self._site, self._store_id, self._signal = machine, site, store_id, signal
+        self._words = str(call)
         buffer = window_buffer(signal)
         self._me, self.count = buffer.member, len(buffer.allocation.copies)
         self._others = [peer for peer in range(self.count) if peer != self._me]

@@ -71,7 +71,7 @@ class Dispatcher:
         self._used.add(rank)
         if group and len(range(*group)) < count:
             self._in_short_loop = self._in_short_loop or node.loc
-        values = [self._argument(node, rank, param, value) for param, value in zip(params, arguments, strict=True)]
+        values = [self._argument(rank, param, value) for param, value in zip(params, arguments, strict=True)]
         for window in filter(_is_window, values):
             self._with_windows = self._with_windows or node.loc
             window_buffer(window).allocation.ranks.update(set(range(*group)) & set(range(count)) if group else [rank])
@@ -89,7 +89,7 @@ class Dispatcher:
         windows = [window_buffer(view).allocation for view in filter(_is_window, values)]
         self._commands.append(Command(loc, rank, steps, self._machine.host_moment(), reads, updates, writes, windows))
 
-    def _argument(self, node: Dispatch, rank: int, param: Param, value: Any) -> Any:
+    def _argument(self, rank: int, param: Param, value: Any) -> Any:
         if not isinstance(value, View):
             return value
         check_sendable(value, param.var.name)
