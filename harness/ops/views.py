@@ -35,6 +35,7 @@ from harness.ops import scratch
 from harness.ops.builder import Site
 from harness.ops.compiler_rules import keeps_whole, lacks, only, takes_no_window
 from harness.ops.elementwise import COPIED
+from harness.ops.limits import WIDE, AssembledCall, Limits, Refusal, is_column
 from harness.ops.memory import extents_of, rearranged, static_shape
 from harness.ops.operands import Indices, Offsets, Scratch, Shape, Slot, SwappedAxis, Tensor, Tile, ValidShape
 from harness.ops.packed import MX_LAYOUTS
@@ -77,7 +78,7 @@ def reshaped(tile: TileValue, shape: Shape) -> TileValue:
     )
 
 
-def _view_as(site: Site, tensor: Tensor, shape: Indices, dtype: DataType) -> Plan:
+def _view_as(tensor: Tensor, shape: Indices, dtype: DataType) -> Plan:
     def run(view: View, extents: Extents) -> View:
         if view.valid is not None and dtype is not tensor.type.dtype:
             raise Fault("unsupported.reinterpret", "a partly valid tensor cannot be read as another dtype here")
@@ -110,7 +111,7 @@ def reshape(site: Site, input: Tensor | Tile, shape: Indices) -> Plan:
     if source.type.dtype.is_pair():
         site.fail("dtype.operand", "takes no pairs of FP4; reshape their bytes as UINT8, and use pl.reinterpret_view")
     if isinstance(source.type, TensorType):
-        return _view_as(site, source, shape, source.type.dtype)
+        return _view_as(source, shape, source.type.dtype)
     extents = static_shape(site, shape)
     if math.prod(extents) != math.prod(source.type.shape):
         site.fail("syntax.shape", f"{source.type} does not have as many elements as {list(extents)}")
@@ -144,7 +145,7 @@ def reinterpret_view(site: Site, data: Tensor | Tile, dtype: DataType, *, shape:
         site.fail("syntax.shape", f"{source.type} does not have as many bytes as {list(new)} of {dtype}")
     if isinstance(source.type, TensorType):
         extents = tuple(site.call("pl.const", n, DataType.INDEX) for n in new)
-        return replace(_view_as(site, source, extents, dtype), uses_bits=True)
+        return replace(_view_as(source, extents, dtype), uses_bits=True)
 
     def plain(tile: Data) -> Data:
         return np.ascontiguousarray(tile).reshape(-1).view(NUMPY[dtype]).reshape(new)
@@ -183,12 +184,21 @@ def _takes_no_padding(call: WrittenCall, input: Any, tmp_tile: Any = None, **_: 
         )
 
 
+def _transposed_shapes(call: AssembledCall) -> Refusal | None:
+    if is_column(call.result) and not is_column(call.tile):
+        return "`transpose` of one row", "Use pl.reshape"
+    if is_column(call.tile) and not is_column(call.result) and call.arch == "a2a3":
+        return "`transpose` of one column on a2a3", "Use pl.reshape"
+    return None
+
+
 @op(
     "*.transpose",
     COPIED,
     keywords=INPUT,
     traits=Trait.OMISSIBLE,
     checks=[keeps_whole, lacks("pl", "tmp_tile"), _takes_no_padding],
+    limits=Limits(a5=WIDE, shape_rule=_transposed_shapes),
 )
 def transpose(
     site: Site, input: Tensor | Tile, axis1: SwappedAxis, axis2: SwappedAxis, tmp_tile: Scratch | None = None
@@ -260,7 +270,7 @@ def view(
             site.fail("unsupported.view", "`offsets` and `steps` need a `shape`, and a wholly valid tensor in ND")
         return _strided(site, tensor, shape, offsets, steps)
     if shape is not None and valid_shape is None and (layout in MX_LAYOUTS or tensor.type.layout in MX_LAYOUTS):
-        plan = _view_as(site, tensor, shape, tensor.type.dtype)
+        plan = _view_as(tensor, shape, tensor.type.dtype)
         plan.type = replace(tensor.type, shape=extents_of(shape), layout=layout or tensor.type.layout)
         return plan
     if layout not in (None, TensorLayout.ND, TensorLayout.DN) or (shape is None and layout is None):
@@ -278,7 +288,7 @@ def view(
         stored = site.call("tensor.view", tensor, [*shape[:-2], shape[-1], shape[-2]])
         return site.call("tensor.view", stored, layout=layout)
     if valid_shape is None:
-        return _view_as(site, tensor, shape, tensor.type.dtype)
+        return _view_as(tensor, shape, tensor.type.dtype)
     return site.call("ir.valid", site.call("tensor.view", site.call("ir.valid", tensor, None), shape), valid_shape)
 
 
@@ -297,7 +307,7 @@ def _takes_matrices(call: WrittenCall, src0: Any, **_: Any) -> None:
         call.fail("syntax.shape", f"joins matrices, not {src0.type}; reshape it first")
 
 
-@op("*.concat", COPIED, traits=Trait.ORDERED, checks=[_takes_matrices, keeps_whole])
+@op("*.concat", COPIED, traits=Trait.ORDERED, checks=[_takes_matrices, keeps_whole], limits=Limits(a5=WIDE))
 def concat(site: Site, src0: Tile, src1: Tile) -> Plan:
     """Two tiles side by side."""
     dtype, (*rows, left), (*others, right) = site.same_dtype(src0, src1), src0.type.shape, src1.type.shape
