@@ -14,7 +14,7 @@ from harness.core import accepted
 from harness.core.accepted import Acceptance
 from harness.core.finding import Finding, errors_first, printable
 from harness.report.facts import Accepted, Facts, Outcome, first_line
-from harness.session.observer import Conclusion, Observer
+from harness.session.observer import Conclusion, Observer, write_report
 from harness.session.options import Options
 from harness.standin.boundary import on_findings
 
@@ -86,22 +86,14 @@ class FindingsObserver(Observer):
 
 class FindingsFile(FindingsObserver):
     def prepare(self) -> None:
-        self._write()  # A bad path is refused now, and an earlier run's findings are gone.
+        if errors := self._write():  # A bad path is refused now, and an earlier run's findings are gone.
+            raise ValueError(*errors)
 
     def finish(self, *, interrupted: bool, verbose: bool) -> Conclusion:
-        try:
-            self._write()
-        except ValueError as error:
-            return Conclusion(errors=[str(error)])
-        return Conclusion()
+        return Conclusion(errors=self._write())
 
-    def _write(self) -> None:
-        path: Path = self.options.folder / self.options["findings-json"]
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(as_json(self.found) + "\n")
-        except OSError as error:
-            raise ValueError(f"--findings-json cannot write {path}: {error.strerror}") from None
+    def _write(self) -> list[str]:
+        return write_report(self.options, "findings-json", as_json(self.found) + "\n")
 
 
 def as_json(found: Sequence[tuple[str, Outcome, Finding]], indent: int | None = 1) -> str:

@@ -29,6 +29,17 @@ class Conclusion:
     usage_errors: list[str] = field(default_factory=list)  # Each ends the run with the status of a wrong command.
 
 
+def write_report(options: Options, name: str, text: str) -> list[str]:
+    """Write the file that the option `name` names. Gives the error, if there is one."""
+    path = options.folder / options[name]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        return [f"--{name} cannot write {path}: {error.strerror}"]
+    return []
+
+
 class Observer:
     stop_reason = ""  # Set by `take` if further tests would be of no use.
 

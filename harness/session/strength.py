@@ -15,7 +15,7 @@ from harness.core.finding import Finding
 from harness.hard_inputs import VariantSearch
 from harness.report.facts import Facts
 from harness.runner import TestRunner
-from harness.session.observer import Conclusion, Observer
+from harness.session.observer import Conclusion, Observer, write_report
 from harness.session.options import Options
 from harness.sim.listeners import listening
 from harness.strength.coverage import Coverage, PointCounter, rows
@@ -45,8 +45,8 @@ class Strength(Observer):
         return listening(self.counter)
 
     def prepare(self) -> None:
-        if self.report is not None and (problem := self._write("")):
-            raise ValueError(problem)  # Now, not when the run is over. An earlier run's report is gone too.
+        if self.report is not None and (errors := write_report(self.options, "kernel-cov-report", "")):
+            raise ValueError(*errors)  # Now, not when the run is over. An earlier run's report is gone too.
 
     def _shared_name(self, file: str) -> str:
         """The same on hosts whose checkouts lie in different places."""
@@ -55,15 +55,6 @@ class Strength(Observer):
 
     def _shown_name(self, name: str) -> str:
         return name if name.startswith("<") else self.options.shown(self.options.root / name)
-
-    def _write(self, text: str) -> str | None:
-        path = self.options.folder / self.report
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text, encoding="utf-8")
-        except OSError as error:
-            return f"--kernel-cov-report cannot write {path}: {error.strerror}"
-        return None
 
     def case_ended(self, run: CaseRun, progress: Callable[[str], None]) -> None:
         if not (self.mutates and run.config.engine == "embedded" and run.result.passed and run.verdict):
@@ -112,8 +103,8 @@ class Strength(Observer):
 
     def finish(self, *, interrupted: bool, verbose: bool) -> Conclusion:
         errors = list(self._shortfalls())
-        if self.report is not None and (problem := self._write(self.coverage.lcov(self._shown_name))):
-            errors.append(problem)
+        if self.report is not None:
+            errors += write_report(self.options, "kernel-cov-report", self.coverage.lcov(self._shown_name))
         lines = list(self._unseen())
         if self.coverage.lines and self.covers:
             lines += self.coverage.summary(self._shown_name)
