@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from harness.costs.counts import KernelCost
 from harness.costs.recorder import Window
 from harness.costs.timing import Schedule, time_block
 from harness.costs.workload import L2_LINE, Block, KernelLoop, Launched, Tally, Workload
-from harness.ir.arch import ARCHITECTURES, Speeds
+from harness.ir.arch import Speeds
 
 WORTH_SAYING = 0.03  # Of the run's estimated time.
 _REREAD = 4  # Times that a line must load the same bytes.
@@ -33,8 +34,6 @@ class Hint(NamedTuple):
 def hints(
     workload: Workload, plan: Schedule, costs: Mapping[int, KernelCost], footprints: Mapping[int, set[Window] | None]
 ) -> Iterator[Hint]:
-    architecture = ARCHITECTURES[workload.arch]
-    assert architecture.speeds
     on_path: dict[int, list[int]] = defaultdict(list)  # The nodes of each kernel.
     for node, _ in plan.critical_path():
         if (index := workload.nodes[node].kernel) is not None and node in plan.unhindered:
@@ -43,7 +42,7 @@ def hints(
     for index, nodes in on_path.items():
         working = sum(plan.end[node] - plan.ready[node] for node in nodes)
         if working >= WORTH_SAYING * plan.total:
-            kernel = _CriticalKernel(workload, plan, architecture.speeds, index, nodes, working, costs[index])
+            kernel = _CriticalKernel(workload, plan, plan.speeds, index, nodes, working, costs[index])
             found += [*kernel.short_transfers(), *kernel.more_stages(), *kernel.reloads(), *kernel.idle_cores()]
     return (hint for hint in found if hint.gain >= WORTH_SAYING * plan.total)
 
@@ -170,14 +169,8 @@ def _are_apart(first: set[Window] | None, second: set[Window] | None) -> bool:
     return bool(pairs) and not any(np.shares_memory(_addresses(a), _addresses(b)) for a, b in pairs)
 
 
-class _Addresses:
-    """Describes an array by its addresses alone. Nothing may read it."""
-
-    def __init__(self, interface: dict[str, Any]) -> None:
-        self.__array_interface__ = interface
-
-
 def _addresses(window: Window) -> Any:
+    """An array that has only the addresses of a window. Nothing may read it."""
     _, start, shape, strides, itemsize, _ = window
     layout = {"shape": shape, "strides": strides, "typestr": f"|V{itemsize}", "version": 3}
-    return np.asarray(_Addresses(layout | {"data": (1 + start, True)}))
+    return np.asarray(SimpleNamespace(__array_interface__=layout | {"data": (1 + start, True)}))

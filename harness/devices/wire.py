@@ -16,6 +16,7 @@ import importlib.util
 import io
 import marshal
 import mmap
+import operator
 import os
 import pickle
 import pkgutil
@@ -149,10 +150,7 @@ def resolve_op(name: str) -> Any:
     """The torch op `ns::op` or `ns::op.overload`. Raises AttributeError if nothing has defined it."""
     import torch
 
-    found = torch.ops
-    for part in name.replace("::", ".").split("."):
-        found = getattr(found, part)
-    return found
+    return operator.attrgetter(name.replace("::", "."))(torch.ops)
 
 
 @dataclass(frozen=True)

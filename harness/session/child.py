@@ -26,7 +26,7 @@ class Waitable(Protocol):
 
 
 class Child:
-    """A running process whose stdout and stderr go to `on_output`. Leaving the `with` block kills its whole group."""
+    """A running process whose stdout and stderr go to `on_output`. Closing it kills its whole group."""
 
     def __init__(self, start: Callable[[int], Waitable], on_output: Callable[[bytes], object]) -> None:
         """`start` is given the descriptor for the process's output."""
@@ -75,12 +75,6 @@ class Child:
         self._closed.set()
         self._relay.join()
         return status
-
-    def __enter__(self) -> Child:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _pass_on(self, pipe: int, on_output: Callable[[bytes], object]) -> None:
         """A process that has left the group may hold the pipe open for ever, so this also ends with `close`."""

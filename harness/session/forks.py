@@ -17,7 +17,7 @@ import subprocess
 import sys
 import traceback
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
@@ -88,7 +88,7 @@ class ScriptServer:
         (folder / "fork.pickle").write_bytes(pickle.dumps(request))
         try:
             self._start(here, {name: value for name, value in environment.items() if name not in _SET_IN_FORK})
-            with Child(partial(self._fork, folder), output) as child:
+            with closing(Child(partial(self._fork, folder), output)) as child:
                 self._control.send(b"!")  # The fork has waited until its group had a guard.
                 if (status := child.wait(limit)) is None:
                     with suppress(ProcessLookupError):

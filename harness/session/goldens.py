@@ -14,8 +14,8 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import reduce
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from harness.core.files import ignored_folder, replacing, trim
@@ -180,10 +180,6 @@ def _tensor(storage: Any, dtype: Any, *layout: Any) -> Any:
     return sys.modules["torch"].empty(0, dtype=dtype).set_(storage, *layout)
 
 
-def _torch_op(name: str) -> object:
-    return reduce(getattr, name.split("."), sys.modules["torch"].ops)
-
-
 def _save(path: Path, entry: object, substitutes: Mapping[str, object], cap: int) -> None:
     import torch
 
@@ -201,7 +197,7 @@ def _save(path: Path, entry: object, substitutes: Mapping[str, object], cap: int
                 return _tensor, (x.untyped_storage(), x.dtype, x.storage_offset(), x.shape, x.stride())
             if isinstance(value, torch.UntypedStorage):
                 return _storage, (_tensor(value, torch.uint8).numpy(),)
-            return (_torch_op, (str(value),)) if type(value).__module__ == "torch._ops" else NotImplemented
+            return (resolve_name, (f"torch:ops.{value}",)) if type(value).__module__ == "torch._ops" else NotImplemented
 
     Saving(payload := io.BytesIO(), protocol=5).dump(entry)
     if payload.tell() > cap:

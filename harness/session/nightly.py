@@ -14,7 +14,7 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -90,7 +90,7 @@ def run_pytest(args: Sequence[str], cancel: Cancellation) -> Ending:
     asked = "--color=yes" in args or os.environ.get("FORCE_COLOR") or os.environ.get("PY_COLORS") == "1"
     colour = bool(sys.stdout.isatty() or asked)
     command = [sys.executable, "-u", "-m", "pytest", *["--color=yes"] * colour, *args]
-    with Child.of(command, _Relay(ending.complaints, colour), stdin=None) as child:
+    with closing(Child.of(command, _Relay(ending.complaints, colour), stdin=None)) as child:
         if not cancel.wait(child):
             ending.interrupted = True
             child.signal_group(signal.SIGINT)
@@ -163,7 +163,7 @@ def make_page(
 
 def _run_allure(command: list[str], cancel: Cancellation) -> None:
     log = Tail()
-    with Child.of(command, log, env={**os.environ, "ALLURE_NO_ANALYTICS": "true"}) as child:
+    with closing(Child.of(command, log, env={**os.environ, "ALLURE_NO_ANALYTICS": "true"})) as child:
         if not cancel.wait(child, TIME_LIMIT):
             raise PageError("The run was cancelled." if cancel.requested else f"Allure took over {TIME_LIMIT} s.")
         if child.close():
