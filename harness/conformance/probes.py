@@ -60,10 +60,10 @@ def probes_for(arch: str) -> list[OpProbe]:
     return [probe for family in families for probe in family(arch)]
 
 
-def _cycle(values: Sequence[float], dtype: str, shape: Sequence[int] = SHAPE) -> torch.Tensor:
+def _cycle(values: Sequence[float], dtype: str) -> torch.Tensor:
     """`values`, over and over."""
-    count = shape[0] * shape[1]
-    return torch.tensor((list(values) * count)[:count], dtype=DataType[dtype].torch_dtype).reshape(*shape)
+    count = SHAPE[0] * SHAPE[1]
+    return torch.tensor((list(values) * count)[:count], dtype=DataType[dtype].torch_dtype).reshape(SHAPE)
 
 
 def _uniform(low: float, high: float, dtype: str, shape: Sequence[int] = SHAPE, seed: int = 0) -> torch.Tensor:

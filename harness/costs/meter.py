@@ -13,7 +13,6 @@ from harness.costs.hints import hints
 from harness.costs.recorder import WorkRecorder
 from harness.costs.workload import Block, Workload, WorkStep
 from harness.ir.arch import ARCHITECTURES, Speeds
-from harness.ir.nodes import Program
 from harness.ir.rewrite import inlined, with_body
 from harness.sim.listeners import RunView
 
@@ -35,10 +34,6 @@ class Meter(WorkRecorder):
         best_first = sorted(found, key=lambda key: -found[key][0])
         taken.hints = [(file, line, found[file, line, rule][1]) for file, line, rule in best_first]
         return taken if taken.runs else None
-
-    def started(self, run: RunView, program: Program) -> None:
-        super().started(run, program)
-        self._entry = program.entry.loc
 
     def ended(self, run: RunView) -> None:
         cost, workload = self._cost, self.workload()
@@ -91,7 +86,7 @@ class Meter(WorkRecorder):
                 whole = with_body(part.kernel, inlined(part.kernel.body))
                 keep_peaks(kernel.buffers, peaks(Placed(whole, workload.arch)))
         if _work(workload.orchestrator):
-            _add_lines(self._kernel("the orchestrator", *self._entry), workload.orchestrator, 1, None)
+            _add_lines(self._kernel("the orchestrator", *self.entry), workload.orchestrator, 1, None)
         for index in _longest_chain(workload):
             self._cost.critical_path += 1
             kernels[index].critical += 1

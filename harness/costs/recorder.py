@@ -207,6 +207,7 @@ class WorkRecorder(Listener):
 
     def started(self, run: RunView, program: Program) -> None:
         self._run, self._workload = run, Workload(program.name, program.arch, program.on_host)
+        self.entry = program.entry.loc
         everything = functions(program.entry)
         self.launches = [launch for function in everything for launch in launches(function.body)]
         self._kernels = {launch: index for index, launch in enumerate(self.launches)}

@@ -49,7 +49,7 @@ class GuardedBuffer:
     def __init__(
         self, shape: tuple[int, ...], dtype: torch.dtype, initial: torch.Tensor | None, device: torch.device
     ) -> None:
-        self.shape, self.dtype, self.initial = shape, dtype, initial
+        self.dtype, self.initial = dtype, initial
         size = math.prod(shape)
         guard_bytes = min(max(size * dtype.itemsize, _MIN_GUARD), _MAX_GUARD) // _ALIGNMENT * _ALIGNMENT
         self._guard = guard = guard_bytes // dtype.itemsize

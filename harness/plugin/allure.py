@@ -32,8 +32,8 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(ResultsFolder(config), "pto-harness-allure-folder")
     amender = Amender(config)
     config.pluginmanager.register(amender, "pto-harness-allure")
-    allure_commons.plugin_manager.register(amender.writer)
-    config.add_cleanup(lambda: allure_commons.plugin_manager.unregister(amender.writer))
+    allure_commons.plugin_manager.register(amender)
+    config.add_cleanup(lambda: allure_commons.plugin_manager.unregister(amender))
 
 
 def _attach(name: str, body: str | bytes, mime: str = "text/plain", extension: str = "txt") -> None:
@@ -41,27 +41,21 @@ def _attach(name: str, body: str | bytes, mime: str = "text/plain", extension: s
     allure_commons.plugin_manager.hook.attach_data(body=body, name=name, attachment_type=mime, extension=extension)
 
 
-class _ResultAdditions:
-    """The present test's additions. Allure's hooks go to another plugin manager than pytest's."""
+class Amender:
+    """Works where the tests run. It is a plugin of pytest, and of Allure's own plugin manager too."""
 
-    def __init__(self) -> None:
-        self.facts: Facts | None = None
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self.facts: Facts | None = None  # This and the rest are of the present test.
         self.cases: list[TestStepResult] = []
+        self.started: dict[str, float] = {}
+        self.found_before: dict[str, int] = {}
 
     @allure_commons.hookimpl(tryfirst=True)
     def report_result(self, result: TestResult) -> None:
         if self.facts and self.facts.planned:
             allure.amend(result, self.facts, self.cases[0].steps if len(self.cases) == 1 else self.cases)
         self.facts, self.cases = None, []
-
-
-class Amender:
-    """Works where the tests run."""
-
-    def __init__(self, config: pytest.Config) -> None:
-        self.config, self.writer = config, _ResultAdditions()
-        self.started: dict[str, float] = {}
-        self.found_before: dict[str, int] = {}
 
     def pytest_harness_phase(self, run: CaseRun, phase: str) -> None:
         self.started[phase], self.found_before[phase] = time.time(), len(run.result.findings)
@@ -74,9 +68,7 @@ class Amender:
                 faulty[phase] = "broken" if finding.kind in NO_VERDICT else "failed"
         if steps := allure.phase_steps(self.started, result.timings, faulty):
             status, name = "passed" if result.passed else "failed", printable(result.test_name or "case")
-            self.writer.cases.append(
-                TestStepResult(name, status, steps=steps, start=steps[0].start, stop=steps[-1].stop)
-            )
+            self.cases.append(TestStepResult(name, status, steps=steps, start=steps[0].start, stop=steps[-1].stop))
         if result.passed and result.findings:
             _attach("warnings", "\n".join(map(str, result.findings)))
         self.started, self.found_before = {}, {}
@@ -90,7 +82,7 @@ class Amender:
             _attach("replay", replay)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        self.writer.facts = facts(self.config, report)
+        self.facts = facts(self.config, report)
         if is_skipped_subtest(report):  # allure-pytest has taken it for the outcome of the whole test.
             result = self.config.pluginmanager.get_plugin("allure_listener").allure_logger.get_test(None)  # type: ignore[union-attr]
             if result.status == "skipped":

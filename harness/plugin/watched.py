@@ -44,20 +44,17 @@ class WatchedRunner(TestRunner):
 
     def run(self, test_case: PTOTestCase) -> RunResult:
         with ExitStack() as self._held:
-            return self._run(test_case)
-
-    def _run(self, test_case: PTOTestCase) -> RunResult:
-        item, index = self._log.item, self._log.count
-        run = self.run_case(test_case, placement(item).platforms)
-        if run.misplaced:
-            skip_at_test(f"{run.misplaced}: see --platform")
-        if run.result.passed and run.verdict:
-            run = item.config.hook.pytest_harness_rerun(item=item, run=run, index=index) or run
-        item.config.hook.pytest_harness_case(item=item, run=run, index=index)
-        on_read = self._log.add(run)
-        result = WatchedResult(**vars(run.result))
-        result.on_read = on_read
-        return result
+            item, index = self._log.item, self._log.count
+            run = self.run_case(test_case, placement(item).platforms)
+            if run.misplaced:
+                skip_at_test(f"{run.misplaced}: see --platform")
+            if run.result.passed and run.verdict:
+                run = item.config.hook.pytest_harness_rerun(item=item, run=run, index=index) or run
+            item.config.hook.pytest_harness_case(item=item, run=run, index=index)
+            on_read = self._log.add(run)
+            result = WatchedResult(**vars(run.result))
+            result.on_read = on_read
+            return result
 
     def phase_started(self, run: CaseRun, phase: str) -> None:
         item = self._log.item

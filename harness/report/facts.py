@@ -55,14 +55,10 @@ class Facts:
     fault: pytest.TestReport | pytest.CollectReport | None = None  # Its first failed report, or else its skip.
 
     @property
-    def setting(self) -> str:
-        """Results under different settings have separate histories."""
-        return " ".join(self.planned[name] for name in ("platform", "engine", "runtime") if self.planned.get(name))
-
-    @property
     def key(self) -> str:
-        """The same on every run, worker and host."""
-        return f"{self.setting}|{self.nodeid}"
+        """The same on every run, worker and host. Results under different settings have separate histories."""
+        setting = " ".join(self.planned[name] for name in ("platform", "engine", "runtime") if self.planned.get(name))
+        return f"{setting}|{self.nodeid}"
 
     @property
     def failures(self) -> list[Record]:

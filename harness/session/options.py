@@ -53,17 +53,13 @@ class Option:
         return {**self.parsing, "default": None, "help": self.help + shown}
 
 
-def _option(text: str, default: object, **more: Any) -> Option:
-    ours = {name: more.pop(name) for name in ("field", "run", "env", "ini") if name in more}
-    return Option(text, default, more, **ours)
-
-
 def _flag(text: str, **more: Any) -> Option:
-    return _option(text, False, action="store_true", **more)
+    return Option(text, False, {"action": "store_true"}, **more)
 
 
 def _value(metavar: str, default: object, text: str, **more: Any) -> Option:
-    return _option(text, default, metavar=metavar, **more)
+    ours = {name: more.pop(name) for name in ("field", "run", "env", "ini") if name in more}
+    return Option(text, default, {"metavar": metavar, **more}, **ours)
 
 
 OPTIONS = {

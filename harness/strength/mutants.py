@@ -233,10 +233,10 @@ class _StatementLimit(PointCounter):
 
 
 class _Trial:
-    def __init__(self, run: CaseRun, meter: _StatementLimit) -> None:
+    def __init__(self, run: CaseRun) -> None:
         assert isinstance(run.compiled, Simulation)
-        self.run, self.meter = run, meter
-        self.original = replace(run.compiled, options=replace(run.compiled.options, listeners=(meter,)))
+        self.run, self.meter = run, _StatementLimit()
+        self.original = replace(run.compiled, options=replace(run.compiled.options, listeners=(self.meter,)))
         self.program = without_calls(self.original.program)
 
     def _made(self, how: list[Edit] | Point) -> Simulation:
@@ -291,10 +291,9 @@ class _Trial:
 
 def try_mutants(run: CaseRun, known: Score, rename: Rename, progress: Callable[[str], None]) -> Findings:
     """Mutants that `known` has as killed are not tried again."""
-    meter = _StatementLimit()
     # The golden may run again, to derive the tolerance.
     with using_config(run.config), preserving_generators():
-        trial = _Trial(run, meter)
+        trial = _Trial(run)
         searched = [(rename(point.file), point.line) for point in compiled_statements(trial.program)]
         found = mutants(trial.program, rename) | negations(trial.program, rename)
         alive = {mutant: how for mutant, how in found.items() if known.fate(mutant) < Fate.KILLED}
