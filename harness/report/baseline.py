@@ -8,14 +8,17 @@ import timeit
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from harness.core.platforms import NATIVE_PLATFORM_IDS, is_card
 from harness.costs.counts import ESTIMATE, WORK
 from harness.report import store
 
 if TYPE_CHECKING:
+    import torch
+
     from harness.case_run import CaseRun
+    from harness.devices.torch_device import LaunchTimes
 
 CARD_WARMUP, CARD_ROUNDS = 5, 30
 HOST_ROUNDS = 10  # At most.
@@ -105,11 +108,17 @@ def _duration(seconds: float) -> str:
     return f"{seconds * 1e6:.2f} µs"
 
 
+class _OnDevice(Protocol):
+    """What a compiled program offers unless it is simulated."""
+
+    def time_launches(self, tensors: Mapping[str, torch.Tensor], *, rounds: int, warmup: int) -> LaunchTimes: ...
+
+
 def time_case(run: CaseRun, key: str, cpu: str, budget: float) -> Timing:
     """`cpu` names this host's processor. On it, rounds are cut to what fits in `budget` seconds."""
     config, compiled, inputs = run.config, run.compiled, run.inputs
     assert compiled is not None and inputs is not None
-    on_device: Any = compiled  # Unless it is simulated, it has `time_launches`.
+    on_device = cast(_OnDevice, compiled)
 
     def rounds(seconds_each: float) -> int:
         return max(1, min(HOST_ROUNDS, int(budget / max(seconds_each, 1e-9))))

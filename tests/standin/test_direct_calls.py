@@ -307,13 +307,13 @@ def test_an_output_that_the_call_allocates_and_the_kernel_reads_is_an_error(recw
 @pl.jit
 def one_large_then_two_small(a: pl.Tensor, b: pl.Tensor, y: pl.Out[pl.Tensor], z: pl.Out[pl.Tensor]):
     with pl.at(level=pl.Level.CORE_GROUP):
-        pl.store(pl.exp(pl.load(a, [0, 0], [100, 256])), [0, 0], y)
-        pl.store(pl.add(pl.load(a, [0, 0], [90, 256]), pl.load(b, [0, 0], [90, 256])), [0, 0], z)
+        pl.store(pl.load(a, [0, 0], [140, 256]), [0, 0], y)
+        pl.store(pl.add(pl.load(a, [0, 0], [50, 256]), pl.load(b, [0, 0], [50, 256])), [0, 0], z)
     return y, z
 
 
 def test_a_call_is_checked_for_the_memory_planner_of_its_config():
-    tensors = [torch.ones(rows, 256) for rows in (100, 90, 100, 90)]
+    tensors = [torch.ones(rows, 256) for rows in (140, 50, 140, 50)]
     with pytest.raises(CaseError, match="the default memory planner never divides a buffer"):
         one_large_then_two_small(*tensors)
     one_large_then_two_small(*tensors, config=RunConfig(memory_planner=passes.MemoryPlanner.PTOAS))
@@ -326,13 +326,13 @@ def test_a_compile_is_checked_for_the_memory_planner_that_it_is_given():
         @pl.function
         def main(
             self,
-            a: pl.Tensor[[100, 256], pl.FP32],
-            y: pl.Out[pl.Tensor[[100, 256], pl.FP32]],
-            z: pl.Out[pl.Tensor[[90, 256], pl.FP32]],
+            a: pl.Tensor[[140, 256], pl.FP32],
+            y: pl.Out[pl.Tensor[[140, 256], pl.FP32]],
+            z: pl.Out[pl.Tensor[[50, 256], pl.FP32]],
         ):
             with pl.at(level=pl.Level.CORE_GROUP):
-                pl.store(pl.exp(pl.load(a, [0, 0], [100, 256])), [0, 0], y)
-                pl.store(pl.add(pl.load(a, [0, 0], [90, 256]), pl.load(a, [10, 0], [90, 256])), [0, 0], z)
+                pl.store(pl.load(a, [0, 0], [140, 256]), [0, 0], y)
+                pl.store(pl.add(pl.load(a, [0, 0], [50, 256]), pl.load(a, [10, 0], [50, 256])), [0, 0], z)
             return y, z
 
     with pytest.raises(CaseError, match="the default memory planner never divides a buffer"):
