@@ -12,7 +12,7 @@ from harness.ir.types import TensorType
 from harness.language import expressions
 from harness.language.frame import Frame, Unusable
 from harness.language.source import Source
-from harness.language.syntax import own_names, root_name
+from harness.language.syntax import names_in, own_names, root_name
 from harness.ops.registry import Spelling
 
 PYTHON_STATEMENT = "syntax.python-statement"
@@ -54,7 +54,7 @@ def read_python(frame: Frame, node: ast.stmt, word: str) -> None:
     message = f"`{word}` works only on the simulator, and the real compiler refuses it"
     frame.report(node, Fault(PYTHON_STATEMENT, message, cure="Take it out when you are done", recoverable=True))
     code = ops.visit(copy.deepcopy(node))
-    free = {each.id for each in ast.walk(code) if isinstance(each, ast.Name)} - {*own_names(code), *ops.values, "torch"}
+    free = names_in(code) - {*own_names(code), *ops.values, "torch"}
     values = {name: expressions.look_up(frame, name) for name in sorted(free)}
     if word == "breakpoint":
         values |= {name: value for name, value in frame.names.items() if not isinstance(value, Unusable)}

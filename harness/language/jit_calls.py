@@ -17,7 +17,7 @@ from harness.ir.op import Trait
 from harness.language.annotations import Annotation, Symbol
 from harness.language.parameters import declared_as
 from harness.language.source import Source
-from harness.language.syntax import called
+from harness.language.syntax import called, nodes_in
 from harness.ops import dialect
 
 _CURE = (
@@ -72,7 +72,7 @@ class _ShapeInference:
                 return outer or each.id in self._extents or each.id in self._source.signature.parameters
             return not isinstance(each, ast.Call | ast.Subscript | ast.Attribute)
 
-        return isinstance(node, ast.List) and all(map(is_extent, ast.walk(node)))
+        return isinstance(node, ast.List) and all(map(is_extent, nodes_in(node)))
 
     def _makes_known(self, call: ast.Call) -> bool | None:
         """Whether the compiler can type this call. None for an op that it ignores, which leaves a name as it was."""
@@ -95,7 +95,7 @@ class _ShapeInference:
     def _is_promised(self, value: ast.expr) -> bool:
         """A window with a row for each rank, or what a collective gives back."""
         if called(value) == "window":
-            return any(called(each) == "world_size" for each in ast.walk(value))
+            return any(called(each) == "world_size" for each in nodes_in(value))
         spelling = dialect().spellings.get(f"pld_tensor.{called(value)}")
         return bool(spelling and spelling.op.has(Trait.COLLECTIVE))
 
@@ -125,7 +125,7 @@ def unknown_arguments(source: Source, met: set[Source], version: Version) -> Ite
     if not source.jit:
         return
     inference, own = _ShapeInference(source, version), set()
-    for callee in map(inference.callee, ast.walk(source.node)):
+    for callee in map(inference.callee, nodes_in(source.node)):
         if callee and callee not in met:
             met.add(callee)
             own.add(callee)
@@ -134,7 +134,7 @@ def unknown_arguments(source: Source, met: set[Source], version: Version) -> Ite
         if not own:
             return
         value = getattr(stmt, "value", None)
-        for call in ast.walk(value) if value else ():
+        for call in nodes_in(value) if value else ():
             if isinstance(call, ast.Call) and (callee := inference.callee(call)) and callee in own:
                 own.remove(callee)
                 kinds = {name: each.kind for name, each in _annotations(callee).items()}

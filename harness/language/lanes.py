@@ -16,6 +16,7 @@ from harness.ir.walk import applied, defined_in, free_variables, giving
 from harness.language import calls, statements
 from harness.language.frame import Frame, keyword
 from harness.language.outlining import block_name, outline
+from harness.language.syntax import names_in
 from harness.ops.builder import name_once
 from harness.passes.kernels import storing_halves
 
@@ -63,7 +64,7 @@ def _region(frame: Frame, node: ast.For, mode: SplitMode) -> None:
         return through("ir.lanes_own", var) if may_differ else var
 
     with builder.block() as stmts, frame.within(loop=None, yields_to=None, on_return=None):
-        mentioned = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)} & frame.live.around[node]
+        mentioned = names_in(node) & frame.live.around[node]
         frame.names.update(
             {name: _on_lane_values(before[name], entering) for name in sorted(mentioned & before.keys())}
         )

@@ -12,7 +12,7 @@ from harness.ir.types import TileType
 from harness.ir.walk import defined_in, walk
 from harness.language.frame import Frame
 from harness.language.parser_types import returned_types
-from harness.language.syntax import assigned, called
+from harness.language.syntax import assigned, called, names_in
 from harness.passes.kernels import is_unrolled
 
 _RETURN = "End the function, outside any block, with a `return` of the tensors that it writes"
@@ -29,7 +29,7 @@ def _directly_assigned(body: Sequence[ast.stmt]) -> set[str]:
 
 def check_while(frame: Frame, loop: ast.While, earlier: Sequence[ast.stmt]) -> None:
     """pl.jit gives a variable a new name when its own block assigns it again, and takes a `while` for that block."""
-    tested = {each.id for each in ast.walk(loop.test) if isinstance(each, ast.Name)}
+    tested = names_in(loop.test)
     if frame.source.jit and (lost := sorted(tested & _directly_assigned(earlier) & _directly_assigned(loop.body))):
         problem = f"in a jit function PyPTO does not carry {lost[0]!r} round a `while`, so its test never changes"
         cure = "Use `for ... in pl.range(...)`, with an `if` around the body if the count is not known"

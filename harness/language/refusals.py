@@ -31,7 +31,7 @@ from harness.language.parser_types import (
     spelt_type,
 )
 from harness.language.source import Source
-from harness.language.syntax import called, nodes_in
+from harness.language.syntax import called, names_in, nodes_in
 from harness.language.variables import Variables
 from harness.ops.builder import is_tensor_level
 from harness.ops.compiler_rules import check_call, check_scalars, takes_variables
@@ -91,7 +91,7 @@ def note_rebound(frame: Frame, target: ast.Name, value: Any) -> None:
 
 def _is_sure(frame: Frame, node: ast.AST | None) -> bool:
     """Whether we know what the parser takes this scalar for."""
-    return not (frame.unsure and node and any(getattr(each, "id", "") in frame.unsure for each in nodes_in(node)))
+    return not (frame.unsure and node) or frame.unsure.isdisjoint(names_in(node))
 
 
 def note_parameter(frame: Frame, name: str, value: Any, annotation: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections import Counter
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from harness.ir.nodes import Point
@@ -41,9 +41,15 @@ def stores(node: ast.AST) -> list[ast.Name]:
     return [each for each in nodes_in(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)]
 
 
-def own_names(node: ast.AST) -> set[str]:
+def names_in(node: ast.AST) -> set[str]:
+    return {each.id for each in nodes_in(node) if isinstance(each, ast.Name)}
+
+
+@lru_cache(maxsize=512)
+def own_names(node: ast.AST) -> frozenset[str]:
     """The names that it assigns, or has as parameters."""
-    return {each.id for each in stores(node)} | {each.arg for each in ast.walk(node) if isinstance(each, ast.arg)}
+    parameters = frozenset(each.arg for each in nodes_in(node) if isinstance(each, ast.arg))
+    return parameters | {each.id for each in stores(node)}
 
 
 def is_shape(node: ast.AST | None) -> bool:
@@ -96,14 +102,18 @@ def _binds(node: ast.AST | None) -> Names:
     return _names(node, ast.Store)
 
 
+@cache
+def _updating_ops() -> Names:
+    return frozenset(spelling.name for spelling in dialect().spellings.values() if spelling.op.updates)
+
+
 def assigned(body: list[ast.stmt]) -> Names:
     """The names that may be rebound: by assignment, through a subscript, or by an op that updates its operand."""
-    updating = {spelling.name for spelling in dialect().spellings.values() if spelling.op.updates}
     changed: list[ast.expr] = []
     for node in (each for stmt in body for each in _walk(stmt)):
         if isinstance(node, ast.Name | ast.Subscript) and isinstance(node.ctx, ast.Store):
             changed.append(node.value if isinstance(node, ast.Subscript) else node)
-        elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) in updating:
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) in _updating_ops():
             changed += node.args[:1] or [keyword.value for keyword in node.keywords]
     return frozenset(node.id for node in changed if isinstance(node, ast.Name))
 

@@ -19,6 +19,7 @@ from harness.language.annotations import Split
 from harness.language.frame import Abandoned, Frame, Unusable, keyword
 from harness.language.outlining import block_name, outline
 from harness.language.source import Source
+from harness.language.syntax import names_in, nodes_in
 from harness.ops.operands import Index, Tensor, describe, literal
 
 
@@ -106,9 +107,9 @@ def at(
     with frame.within(names=before):
         task = _guarded(frame, task, predicate)
     _submit_as(frame, node, replace(task, deps=waits_for, no_dep=untracked), allow_early_resolve)
-    used = {each.id for stmt in node.body for each in ast.walk(stmt) if isinstance(each, ast.Name)}
     for listed in getattr(_keyword(node.items[0].context_expr, "no_dep_args"), "elts", ()):
-        if (name := ast.unparse(listed)) not in used:
+        name = ast.unparse(listed)
+        if not any(name in names_in(stmt) for stmt in node.body):
             frame.refuse(
                 node,
                 "syntax.no-dep-args",
@@ -152,7 +153,7 @@ def _check_blocks(frame: Frame, node: ast.Call | ast.For | ast.With, core_num: E
 
 
 def _launches_kernels(frame: Frame, body: list[ast.stmt]) -> bool:
-    for node in (each for stmt in body for each in ast.walk(stmt) if isinstance(each, ast.Call)):
+    for node in (each for stmt in body for each in nodes_in(stmt) if isinstance(each, ast.Call)):
         if isinstance(node.func, ast.Name) or (
             isinstance(node.func, ast.Attribute) and isinstance(node.func.value, ast.Name)
         ):

@@ -19,7 +19,7 @@ from harness.ir.nodes import Span
 from harness.language.annotations import is_constant
 from harness.language.parameters import declared_as
 from harness.language.source import Source
-from harness.language.syntax import called, is_shape, name_of, nodes_in, own_names, stores
+from harness.language.syntax import called, is_shape, name_of, names_in, nodes_in, own_names, stores
 
 _ONE_PASS = ("unroll", "spmd", "split_aiv")  # What follows these loops may use what their bodies assign.
 _GIVE_WHAT_EXISTS = ("store", "write", "mscatter", "dim")  # These give their target, or a dynamic extent's symbol.
@@ -54,8 +54,7 @@ def chosen_arm(source: Source, stmt: ast.If, version: Version) -> list[ast.stmt]
     """The only arm that the parser sees, where a jit function tests nothing but constants from outside it."""
     if not (source.jit and version.does("folded branches")):
         return None
-    nodes, outer = nodes_in(stmt.test), source.outer_names()
-    names = {node.id for node in nodes if isinstance(node, ast.Name)}
+    nodes, names, outer = nodes_in(stmt.test), names_in(stmt.test), source.outer_names()
     if names & own_names(source.node) - source.constants.keys() or any(isinstance(node, ast.Call) for node in nodes):
         return None
     try:
@@ -132,7 +131,7 @@ class Variables:
     def _read(self, node: ast.AST | None) -> None:
         if node is None:
             return
-        nodes = list(nodes_in(node))
+        nodes = nodes_in(node)
         own = {name.id for each in nodes if isinstance(each, ast.comprehension) for name in stores(each.target)}
         for name in nodes:
             if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Load) and name.id not in own:
