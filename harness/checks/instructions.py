@@ -12,7 +12,7 @@ from harness.ir.flow import accessed
 from harness.ir.nodes import Apply, Const, For, Stmt, Var
 from harness.ir.op import Dtypes, OperandRole, Trait, Unit
 from harness.ir.types import ScalarType
-from harness.ir.walk import taking, walk
+from harness.ir.walk import applied, taking
 from harness.ops.memory import ATOMIC
 
 
@@ -160,10 +160,9 @@ def check_cache_policies(placed: Placed) -> Iterator[Finding]:
 def check_pipelines(placed: Placed) -> Iterator[Finding]:
     """The compiler reorders the body of a pl.pipeline by its data flow, in which a barrier or a flag has no place."""
     loops = (stmt for stmt in placed.stmts if isinstance(stmt, For) and stmt.kind is ForKind.Pipeline)
-    for stmt in (each for loop in loops for each in walk(loop.body)):
-        if isinstance(stmt, Apply) and stmt.op.has(Trait.ORDERS_PIPES):
-            message = f"{stmt.spelling} cannot stand inside a pl.pipeline loop"
-            yield stmt.loc.finding("syntax.placement", message, cure="Use pl.range", recoverable=True)
+    for stmt in applied(loops, Trait.ORDERS_PIPES):
+        message = f"{stmt.spelling} cannot stand inside a pl.pipeline loop"
+        yield stmt.loc.finding("syntax.placement", message, cure="Use pl.range", recoverable=True)
 
 
 BLOCK = 0  # As many elements as make 32 bytes.

@@ -107,7 +107,7 @@ def check_ranks(program: Program) -> Iterator[Finding]:
             waiters = {kernel for kernel in functions(function) if any(applied(kernel.body, Trait.DEFERS))}
             for launch in launches(function.body) if waiters else ():
                 for part in (part for part in launch.parts if part.kernel in waiters):
-                    yield from _waiter(launch, part.kernel, part.args == tuple(each.var for each in part.kernel.params))
+                    yield from _waiter(launch, part.kernel, part.is_outlined)
 
 
 def _buffers(host: Function) -> Iterator[Finding]:

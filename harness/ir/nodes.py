@@ -327,6 +327,11 @@ class Part:
     kernel: Function
     args: tuple[Expr[Any], ...]
 
+    @property
+    def is_outlined(self) -> bool:
+        """Whether the kernel was made of a block, whose parameters are the orchestrator's own variables."""
+        return self.args == tuple(param.var for param in self.kernel.params)
+
 
 @dataclass(frozen=True, eq=False)
 class Launch(Stmt):

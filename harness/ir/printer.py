@@ -13,17 +13,13 @@ from harness.ir.walk import functions
 
 
 def show(program: Program) -> str:
-    names = _distinct((function, function.name) for function in functions(program.entry))
-    texts = ["\n".join(_Printer(names).function(function)) for function in names]
-    return "\n\n".join([f"program {program.name} for {program.arch}", *texts]) + "\n"
-
-
-def _distinct(named: Iterable[tuple[Function, str]]) -> dict[Function, str]:
     counts, names = Counter[str](), {}
-    for function, name in named:
+    for function in functions(program.entry):
+        name = function.name
         counts[name] += 1
         names[function] = name if counts[name] == 1 else f"{name}.{counts[name]}"
-    return names
+    texts = ["\n".join(_Printer(names).function(function)) for function in names]
+    return "\n\n".join([f"program {program.name} for {program.arch}", *texts]) + "\n"
 
 
 class _Printer:

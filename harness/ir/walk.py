@@ -17,6 +17,7 @@ from harness.ir.nodes import (
     Lanes,
     Launch,
     Operand,
+    Part,
     Program,
     Return,
     RuntimeScope,
@@ -64,6 +65,10 @@ def launches(body: Iterable[Stmt]) -> Iterator[Launch]:
     return (stmt for stmt in walk(body) if isinstance(stmt, Launch))
 
 
+def launched_parts(body: Iterable[Stmt]) -> list[Part]:
+    return [part for launch in launches(body) for part in launch.parts]
+
+
 def applied(body: Iterable[Stmt], traits: Trait) -> Iterator[Apply]:
     """The calls of ops that have one of these traits."""
     return (stmt for stmt in walk(body) if isinstance(stmt, Apply) and stmt.op.has(traits))
@@ -91,8 +96,7 @@ def chips(program: Program) -> list[Program]:
 
 
 def kernels(program: Program) -> list[Function]:
-    found = (launch for chip in chips(program) for launch in launches(chip.entry.body))
-    return list(dict.fromkeys(part.kernel for launch in found for part in launch.parts))
+    return list(dict.fromkeys(part.kernel for chip in chips(program) for part in launched_parts(chip.entry.body)))
 
 
 def _callees(stmt: Launch | Call | Dispatch) -> list[Function]:

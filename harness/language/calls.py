@@ -303,5 +303,5 @@ def as_task_if_needed(frame: Frame, node: ast.Call, spelling: Spelling) -> Itera
         yield
     loc, captured = frame.loc(node), free_variables(body)
     params = tuple(Param(var, loc) for var in captured)
-    kernel = Function(spelling.op.name, loc, FunctionType.InCore, params, tuple(body), frozen({}))
+    kernel = Function(spelling.op.name, loc, FunctionType.InCore, params, tuple(body))
     frame.emit(Launch(loc, (Part(kernel, tuple(captured)),), Var(TASK_ID)))

@@ -14,7 +14,7 @@ from harness.core.finding import CaseError, Fault, Finding
 from harness.core.versions import VERSIONS, Version, version_of
 from harness.ir.enums import FunctionType, Level
 from harness.ir.nodes import Expr, Function, Param, Point, Program, Return
-from harness.ir.walk import launches
+from harness.ir.walk import launched_parts
 from harness.language import calls, february, graphs, parameters, refusals, statements
 from harness.language.frame import Abandoned, CompileUnit, Frame
 from harness.language.hosts import Host, is_host, is_sub_worker
@@ -167,8 +167,8 @@ def _read_body(frame: Frame) -> None:
 
 def _check_opaque(frame: Frame) -> None:
     """PyPTO makes an orchestrator of an opaque function only if it makes a kernel of a block in it."""
-    source, parts = frame.source, [part for launch in launches(frame.builder.body) for part in launch.parts]
-    has_block = any(tuple(param.var for param in part.kernel.params) == part.args for part in parts)
+    source, parts = frame.source, launched_parts(frame.builder.body)
+    has_block = any(part.is_outlined for part in parts)
     if source.kind is FunctionType.Opaque and parts and not (has_block or frame.unit.host):
         problem = f"{source.name!r} only calls kernels, so PyPTO generates no orchestrator, and cannot launch it"
         cure = "Give it `type=pl.FunctionType.Orchestration`"

@@ -14,7 +14,6 @@ from typing import Any
 from harness.core.finding import Fault
 from harness.core.names import did_you_mean
 from harness.core.versions import MAY_BE_NEWER
-from harness.ir.enums import MemorySpace
 from harness.ir.nodes import Const, Expr
 from harness.ir.op import Trait
 from harness.ir.types import ScalarType, TensorType, TileType, Type
@@ -391,4 +390,4 @@ def annotated_type(annotation: Any) -> Type | None:
     shape: Any = tuple(extent if isinstance(extent, int) else None for extent in annotation.shape)
     if annotation.kind == "Tensor" or None in shape:
         return TensorType(annotation.dtype, shape)
-    return TileType(annotation.dtype, shape, annotation.detail(MemorySpace) or MemorySpace.Vec)
+    return TileType(annotation.dtype, shape, annotation.space)

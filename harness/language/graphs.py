@@ -67,7 +67,7 @@ class _Recording:
         self._own = defined_in(body)
 
     def faults(self, results: Any) -> Iterator[Finding]:
-        yield from self._frozen_values(self._body)
+        yield from self._frozen_values()
         given = [var.type for var in free_variables(self._body) if var.type != TASK_ID]
         counts = (
             ("tasks", self._tasks(self._body), MAX_TASKS),
@@ -92,8 +92,8 @@ class _Recording:
                 problem = f"{value.name!r} is allocated in a graph and used after it, and a replay returns nothing"
                 yield self._loc.finding("syntax.graph-result", problem, cure="Allocate it before", recoverable=True)
 
-    def _frozen_values(self, body: Body) -> Iterator[Finding]:
-        for stmt in walk(body):
+    def _frozen_values(self) -> Iterator[Finding]:
+        for stmt in walk(self._body):
             holds_tasks = any(isinstance(each, Launch | Allocate) for each in walk([stmt]))
             if isinstance(stmt, For | If | While) and holds_tasks:
                 what, varies = "which tasks it launches", isinstance(stmt, While) or self._vary(uses(stmt))

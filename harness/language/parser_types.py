@@ -62,23 +62,18 @@ def parser_type(known: Knowledge, value: Any) -> ParserType | None:
         return ParserType("Scalar", type.dtype)
     if isinstance(type, ArrayType):
         return ParserType("Array", type.dtype, (type.extent,))
-    if not hasattr(type, "shape"):
-        return None
     written = known.of(value)
     if isinstance(type, TileType) and not type.tensor_level:
         return ParserType("Tile", written.dtype, type.shape, written.valid, type.space, written.padded)
     return ParserType("Tensor", written.dtype, type.shape, written.valid)
 
 
-def _extent(extent: Any) -> int | None:
-    return extent if isinstance(extent, int) else None
-
-
 def spelt_type(annotation: Any) -> ParserType | None:
     """None unless the annotation is that of a scalar, a tensor or a tile, and is well formed."""
     if not isinstance(annotation, Annotation) or annotation.kind not in _DETAILS or malformed(annotation):
         return None
-    return ParserType(annotation.kind, annotation.dtype, tuple(map(_extent, annotation.shape or ())))
+    shape = tuple(extent if isinstance(extent, int) else None for extent in annotation.shape or ())
+    return ParserType(annotation.kind, annotation.dtype, shape)
 
 
 # What may follow the shape and the dtype.

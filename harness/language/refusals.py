@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from harness.core.dtypes import DataType
 from harness.core.finding import Fault, Finding
@@ -42,17 +42,11 @@ from harness.ops.written import Number, WrittenCall
 _FLATTENED = ("load", "create", "create_tile")  # An annotation may give their results fewer axes.
 
 
-class TextChecks(NamedTuple):
+def _form(unit: CompileUnit, source: Source) -> tuple[Grammar, Variables]:
     """The checks of a function that need only its text."""
-
-    grammar: Grammar
-    variables: Variables
-
-
-def _form(unit: CompileUnit, source: Source) -> TextChecks:
     if source not in unit.forms:
-        unit.forms[source] = TextChecks(Grammar(source, unit.version), Variables(source, unit.version))
-    form: TextChecks = unit.forms[source]
+        unit.forms[source] = Grammar(source, unit.version), Variables(source, unit.version)
+    form: tuple[Grammar, Variables] = unit.forms[source]
     return form
 
 
@@ -73,7 +67,8 @@ def of_text(unit: CompileUnit, sources: Iterable[Source], earlier: Iterable[Find
 
 def is_literal(frame: Frame, node: ast.expr) -> bool:
     """Whether the parser sees a number here, and not a variable that holds one."""
-    return _form(frame.unit, frame.source).grammar.is_constant(node)
+    grammar, _ = _form(frame.unit, frame.source)
+    return grammar.is_constant(node)
 
 
 def _is_scalar(value: Any) -> bool:

@@ -177,7 +177,7 @@ class CoveragePoints:
     """
 
     def __init__(self, file: str, function: ast.FunctionDef) -> None:
-        self.starts: dict[ast.stmt, Point] = {}  # The first statement of each line.
+        self.starts: set[ast.stmt] = set()  # The first statement of each line.
         self.points: set[Point] = set()
         self._add(file, function.body)
 
@@ -187,7 +187,7 @@ class CoveragePoints:
             does_nothing = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
             if not does_nothing and point not in self.points:
                 self.points.add(point)
-                self.starts[node] = point
+                self.starts.add(node)
             if isinstance(node, ast.If):  # A missing `else` is an arm too.
                 self.points |= {point._replace(arm=True), point._replace(arm=False)}
             self._add(file, [*getattr(node, "body", ()), *getattr(node, "orelse", ())])

@@ -125,18 +125,15 @@ def _tensors(keyword: str, given: Any) -> tuple[Var, ...]:
     return tuple(tensors)
 
 
-def _check_dumps(frame: Frame, node: ast.Call, args: tuple[Any, ...], dumps: Any) -> None:
+def _check_profiling(frame: Frame, node: ast.Call, args: tuple[Any, ...], dumps: Any, timing_slot: int) -> None:
+    if timing_slot not in range(16):
+        raise Fault("syntax.timing-slot", f"the runtime has the timing slots 0 to 15, and not {timing_slot}")
     passed = [each.tensor if isinstance(each, calls.Untracked) else each for each in args]
     for tensor in _tensors("dumps", dumps):
         if not any(each is tensor for each in passed):
             frame.refuse(
                 node, "syntax.dumps", f"`dumps` lists {tensor.name!r}, which is not an argument of this submit"
             )
-
-
-def _check_timing_slot(slot: int) -> None:
-    if slot not in range(16):
-        raise Fault("syntax.timing-slot", f"the runtime has the timing slots 0 to 15, and not {slot}")
 
 
 def _keyword(call: ast.AST, name: str) -> ast.expr | None:
@@ -245,8 +242,7 @@ def submit(
     timing_slot: int = 0,
 ) -> Any:
     """Launches a kernel, and gives its results and then its task id."""
-    _check_timing_slot(timing_slot)
-    _check_dumps(frame, node, args, dumps)
+    _check_profiling(frame, node, args, dumps, timing_slot)
     return _submit(frame, node, args, deps, predicate)
 
 
@@ -264,8 +260,7 @@ def spmd_submit(
     timing_slot: int = 0,
 ) -> Any:
     """`submit` with `core_num` blocks."""
-    _check_timing_slot(timing_slot)
-    _check_dumps(frame, node, args, dumps)
+    _check_profiling(frame, node, args, dumps, timing_slot)
     _check_blocks(frame, node, core_num)
     version = frame.unit.version.name
     return _submit(frame, node, args, deps, predicate, blocks=core_num, version=version, sync_start=bool(sync_start))

@@ -54,10 +54,6 @@ class _BufferGroup:
         return len(apart) < len(self.lives) * len(other.lives) and not any(a.overlaps(b) for a, b in apart)
 
 
-def _tile_slots(step: ExpandedStep) -> list[Slot]:
-    return [slot for slot in step.slots if is_tile(slot.result)]
-
-
 def _overwritten_too_soon(step: ExpandedStep, result: Var) -> list[Var]:
     """The operands whose buffers an op's result may not take."""
     in_place = isinstance(step.stmt, Apply) and step.stmt.op.in_place
@@ -118,7 +114,7 @@ class Allocation:
         """Have the op that makes the next value of a loop's variable write it in that variable's buffer."""
         moved: dict[Var, int] = {}
         for loop in (step for step in self._steps if isinstance(step.stmt, For)):
-            for slot in _tile_slots(loop):
+            for slot in loop.tile_slots():
                 assert slot.carried
                 known = set(moved)
                 self._move(slot.values[0], moved.get(slot.carried, self._buffers[slot.carried]), moved)
@@ -164,7 +160,7 @@ class Allocation:
     def _measure(self, block: list[ExpandedStep], clock: Iterator[int], loops: list[tuple[int, list[_Life]]]) -> None:
         """`loops` has the start of each open loop, and the tiles from before it that it uses."""
         for step in block:
-            now, slots = next(clock), _tile_slots(step)
+            now, slots = next(clock), step.tile_slots()
             is_loop = isinstance(step.stmt, For | While)
             inner = [*loops, (now, [])] if is_loop else loops
             for tile in (*step.operands, *(slot.first for slot in slots)):
@@ -223,7 +219,7 @@ class Allocation:
         for step in (each for each in block if each.blocks):
             for steps in step.blocks:
                 self._reconcile(steps)
-            for slot in () if isinstance(step.stmt, While) else _tile_slots(step):
+            for slot in () if isinstance(step.stmt, While) else step.tile_slots():
                 home, last = slot.first or slot.values[0], slot.values[-1]
                 if not (self._is_carried(home) or self._is_carried(last) or self._buffers[home] == self._buffers[last]):
                     assert isinstance(last, Var)

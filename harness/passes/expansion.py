@@ -70,6 +70,9 @@ class ExpandedStep:
         for block in self.blocks:
             yield from nested(block)
 
+    def tile_slots(self) -> list[Slot]:
+        return [slot for slot in self.slots if is_tile(slot.result)]
+
     def taken(self) -> list[Expr[Any]]:
         return [*self.operands, *(each for slot in self.slots for each in (slot.first, *slot.values) if each)]
 
@@ -280,14 +283,14 @@ class Expansion:
         merged = tuple(each for each in merged if not self._is_one_tensor(each))
         carried = self._with_names([*merged, *dict.fromkeys(name for name in names if name in self._variables)])
         if isinstance(loop, While):
-            return self._rolled(loop, carried, loop.body)
+            return self._rolled(loop, carried)
         trips, bounds = trip_count(loop), tuple(map(self._value, loop.bounds))
         if trips is not None and (loop.kind is ForKind.Unroll or (trips == 1 and loop.kind is ForKind.Sequential)):
             return self._unroll(loop, trips)
         if loop.stages > 1 and trips != 0 and isinstance(bounds[2], Const):
             return self._pipeline(loop, bounds, carried)
         self._values[loop.index] = index = replace(loop.index)
-        return self._rolled(replace(loop, index=index, bounds=bounds), carried, loop.body)
+        return self._rolled(replace(loop, index=index, bounds=bounds), carried)
 
     def _unroll(self, loop: For, trips: int) -> None:
         start, _, step = (each.value for each in loop.bounds if isinstance(each, Const))
@@ -300,7 +303,7 @@ class Expansion:
         if loop.kind is not ForKind.Unroll:
             self._forget_names(known)
 
-    def _rolled(self, head: For | While, carried: list[_Variable], body: Body, stages: For | None = None) -> None:
+    def _rolled(self, head: For | While, carried: list[_Variable], stages: For | None = None) -> None:
         """With `stages`, the body is copied for each stage of that pipeline."""
         step, known, slots = self._emit(head), set(self._variables), {}
         for key in carried:
@@ -316,7 +319,7 @@ class Expansion:
         if stages and isinstance(head, For):
             self._stages_of(stages, head.index, stages.stages, carried)
         else:
-            self._block(body)
+            self._block(head.body)
         step.blocks, step.slots, self._out = [self._out], list(self._loops.pop().values()), outer
         for key, slot in slots.items():
             slot.values.append(self._variables[key])
@@ -353,7 +356,7 @@ class Expansion:
         else:
             end = Const(INDEX, start.value + trips // loop.stages * stride.value)
         if trips is None or trips >= loop.stages:
-            self._rolled(replace(loop, index=replace(loop.index), bounds=(start, end, stride)), carried, (), loop)
+            self._rolled(replace(loop, index=replace(loop.index), bounds=(start, end, stride)), carried, loop)
         if trips is None:  # The compiler chooses by the count. One guarded iteration after the other does the same.
             for stage in range(loop.stages - 1):
                 index = self._call(loc, "ir.plus", end, stage * step.value)

@@ -36,7 +36,7 @@ from harness.ir.placement import CUBE, VECTOR, core_kind
 from harness.ir.rewrite import inlined, map_functions, rewritten, with_body
 from harness.ir.signals import Barrier, PipeSetup
 from harness.ir.types import INDEX, ScalarType, TensorType, TileType
-from harness.ir.walk import bodies, functions, signals, trip_count, uses, walk
+from harness.ir.walk import bodies, functions, launched_parts, signals, trip_count, uses, walk
 from harness.ops import dialect
 from harness.ops.builder import Builder
 from harness.ops.lanes import halved
@@ -140,7 +140,7 @@ def mark_halves(program: Program) -> Program:
     """
     memories: dict[Function, Memories] = {}
     for caller in functions(program.entry):
-        for part in (part for stmt in walk(caller.body) if isinstance(stmt, Launch) for part in stmt.parts):
+        for part in launched_parts(caller.body):
             for param, argument in zip(part.kernel.params, part.args, strict=True):
                 known = memories.setdefault(part.kernel, {}).setdefault(param.var, set())
                 known.update(flow_of(caller).roots(argument))

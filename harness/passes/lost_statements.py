@@ -36,7 +36,7 @@ from harness.ir.nodes import (
 )
 from harness.ir.op import Trait, Unit
 from harness.ir.types import ScalarType, TensorType
-from harness.ir.walk import applied, bodies, chips, definitions, functions, launches, walk
+from harness.ir.walk import applied, bodies, chips, defined_in, functions, launched_parts, walk
 from harness.passes.kernels import is_unrolled
 
 
@@ -59,13 +59,12 @@ def lost_statements(program: Program) -> dict[Stmt, Lost]:
         flow, given = flow_of(entry), {param.var for param in entry.params}
         found.update([*_jumps(entry.body, "an orchestrator"), *_early_returns(entry), *_loops_of_orchestrator(entry)])
         in_place = set(_updated_in_place(entry))
-        for part in dict.fromkeys(part for launch in launches(entry.body) for part in launch.parts):
-            pairs = list(zip(part.kernel.params, part.args, strict=True))
+        for part in dict.fromkeys(launched_parts(entry.body)):
             found.update(_early_returns(part.kernel))
-            if all(param.var is arg for param, arg in pairs):  # It is a block of the orchestrator.
+            if part.is_outlined:
                 for function in functions(part.kernel):
                     found.update(_jumps(function.body, "a pl.at or pl.spmd block"))
-            for param, arg in pairs:
+            for param, arg in zip(part.kernel.params, part.args, strict=True):
                 is_seen = any(root in given or flow.alias(root) for root in flow.roots(arg, through_views=False))
                 if is_seen and (part.kernel, param.var) not in in_place:
                     found.update(_stores_to_loaded(part.kernel, param.var))
@@ -168,9 +167,9 @@ def _updated_in_place(entry: Function) -> Iterator[tuple[Function, Var]]:
             continue
         direct = (each for each in _unscoped(loop.body) if isinstance(each, Launch))
         blocks = {part for each in direct if each.blocks is None and not each.submitted for part in each.parts}
-        made = {var for stmt in walk(loop.body) for var in definitions(stmt)}
+        made = defined_in(loop.body)
         writers: dict[Expr[Any], list[tuple[Part, Var, bool]]] = defaultdict(list)
-        for part in (part for launch in launches(loop.body) for part in launch.parts):
+        for part in launched_parts(loop.body):
             for param, arg in zip(part.kernel.params, part.args, strict=True):
                 for root in flow.roots(arg, through_views=False) if param.direction is not ParamDirection.In else ():
                     writers[root].append((part, param.var, param.var is arg))

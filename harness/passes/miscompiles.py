@@ -30,6 +30,7 @@ from harness.ir.nodes import (
     If,
     Launch,
     Loc,
+    Part,
     Program,
     Span,
     Stmt,
@@ -169,7 +170,7 @@ class _Analysis:
             self._loop(stmt, bounds, context)
         elif isinstance(stmt, Launch):
             for part in stmt.parts:
-                self._kernel(part.kernel, part.args, context._replace(nested=context.nested or stmt.blocks is not None))
+                self._kernel(part, context._replace(nested=context.nested or stmt.blocks is not None))
         elif isinstance(stmt, While):
             inner = context._replace(known=context.known.inner(), nested=True)
             # The compiler folds the condition of a branch, but not that of a loop.
@@ -196,9 +197,10 @@ class _Analysis:
         known.true[loop.index] = Range(first.low, last.high - 1) if stride.low > 0 else Range()
         self.block(loop.body, context._replace(known=known, nested=True))
 
-    def _kernel(self, kernel: Function, args: tuple[Expr[Any], ...], context: _Context) -> None:
+    def _kernel(self, part: Part, context: _Context) -> None:
         """The compiler simplifies a block before it makes a kernel of it, and the kernel again afterwards."""
-        pairs = [pair for pair in zip(kernel.params, args, strict=True) if isinstance(pair[1].type, ScalarType)]
+        kernel = part.kernel
+        pairs = [pair for pair in zip(kernel.params, part.args, strict=True) if isinstance(pair[1].type, ScalarType)]
         known, outer = Simplifier(), context.known
         for param, arg in pairs:
             term = self._term(arg, context)
@@ -208,13 +210,12 @@ class _Analysis:
             if param.var is arg and arg in outer.constants:
                 known.constants[arg] = outer.constants[arg]
         indices = tuple(each for each in context.indices if each[0] in known.constants)
-        is_block = all(param.var is arg for param, arg in zip(kernel.params, args, strict=True))
         key = kernel, *(tuple(each.values()) for each in (known.true, known.believed, known.constants))
         if key not in self._visited and _may_be_doubtful(kernel.body):
             self._visited.add(key)
             self.block(
                 kernel.body,
-                _Context(flow_of(kernel), known, context.nested and is_block, indices, context.copies, True),
+                _Context(flow_of(kernel), known, context.nested and part.is_outlined, indices, context.copies, True),
             )
 
     def single_iterations(self, body: Body, flow: Flow, carried: frozenset[Var]) -> None:

@@ -31,7 +31,7 @@ from harness.ir.nodes import (
 from harness.ir.op import Gives, OperandRole, Trait
 from harness.ir.rewrite import inlined, map_functions, rewritten, with_body
 from harness.ir.types import ScalarType, TensorType
-from harness.ir.walk import applied, bodies, definitions, launches, walk
+from harness.ir.walk import applied, bodies, definitions, launched_parts, launches, walk
 from harness.ops.builder import Builder
 from harness.ops.operands import literal
 
@@ -82,8 +82,7 @@ def derive_directions(program: Program, findings: list[Finding]) -> Program:
     The entry's direction says whether a tensor is copied to the card and back. The compiler changes it only for the
     first call that writes the parameter itself: it does not look through a slice or a loop, nor at a submit.
     """
-    parts = [part for launch in launches(program.entry.body) for part in launch.parts]
-    outlined = {part.kernel for part in parts if part.args == tuple(param.var for param in part.kernel.params)}
+    outlined = {part.kernel for part in launched_parts(program.entry.body) if part.is_outlined}
     unseen_reads: set[Var] = set()
     program = map_functions(program, lambda kernel: _kernel_directions(kernel, outlined, unseen_reads))
     entry = program.entry

@@ -167,15 +167,14 @@ class _CompiledKernel:
 
     def _through(self, step: ExpandedStep, number: int, state: _State) -> _State:
         self._trace(step.blocks[number], state)
-        slots = [slot for slot in step.slots if is_tile(slot.result)]
         handed = {
             slot.carried or slot.result: self._handed(step, slot.carried or slot.result, slot.values[number], state)
-            for slot in slots
+            for slot in step.tile_slots()
         }
         return state | handed
 
     def _trace_loop(self, loop: ExpandedStep, state: _State) -> None:
-        slots = [slot for slot in loop.slots if is_tile(slot.result)]
+        slots = loop.tile_slots()
         state.update({slot.carried: state.get(slot.first, _INTACT) for slot in slots})
         taken = {each for step in loop.nested() for each in step.taken()} & state.keys()
         start, trips, ahead = state, trip_count(loop.stmt), dict(self._windows_ahead(loop))

@@ -13,7 +13,7 @@ from harness.ir.nodes import Apply, Expr, Function, Launch, Param, Part, Program
 from harness.ir.op import OperandRole, Trait
 from harness.ir.rewrite import map_functions, rewritten, with_body
 from harness.ir.types import TensorType
-from harness.ir.walk import applied, launches, walk
+from harness.ir.walk import applied, launched_parts, launches, walk
 from harness.ops import dialect
 from harness.ops.builder import Builder
 
@@ -47,16 +47,15 @@ class _Wholes:
     """For each parameter of the kernels that one orchestrator launches, the shape that gives it its strides."""
 
     def __init__(self, caller: Function) -> None:
-        flow, found = flow_of(caller), list(launches(caller.body))
-        parts = (part for launch in found for part in launch.parts)
-        self._outlined = {part.kernel for part in parts if part.args == tuple(each.var for each in part.kernel.params)}
+        flow = flow_of(caller)
+        self._outlined = {part.kernel for part in launched_parts(caller.body) if part.is_outlined}
         self._shapes: dict[object, set[Shape]] = {}
         assembled: dict[Expr[Any], Expr[Any]] = {
             root: stmt.operand(OperandRole.TARGET)
             for stmt in applied(caller.body, Trait.STORES)
             for root in flow.roots(stmt.operand(OperandRole.STORED), through_views=False)
         }
-        for launch in found:
+        for launch in launches(caller.body):
             if len(launch.parts) != 1 or launch.blocks or launch.submitted or launch.discarded:
                 continue
             (part,) = launch.parts
