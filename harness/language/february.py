@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import copy
 import inspect
+import pickle
 from collections import ChainMap
 from dataclasses import replace
 from functools import lru_cache
@@ -44,6 +45,12 @@ def _placed(node: Node, like: ast.AST) -> Node:
     for each in ast.walk(node):
         ast.copy_location(each, like)
     return node
+
+
+def _copied(function: ast.FunctionDef) -> ast.FunctionDef:
+    """Every function is copied to look for old spellings, and `copy.deepcopy` takes several times as long as this."""
+    clone: ast.FunctionDef = pickle.loads(pickle.dumps(function))
+    return clone
 
 
 class _Spellings(ast.NodeTransformer):
@@ -113,7 +120,7 @@ class _Spellings(ast.NodeTransformer):
 @lru_cache(maxsize=512)
 def _respelt(node: ast.FunctionDef, pl: frozenset[str], lists: frozenset[str]) -> ast.FunctionDef | None:
     """The function with today's names and arguments, or None if it has those already."""
-    rewriter, rewritten = _Spellings(pl, lists), copy.deepcopy(node)
+    rewriter, rewritten = _Spellings(pl, lists), _copied(node)
     rewritten.body = [rewriter.visit(stmt) for stmt in rewritten.body]
     return rewritten if rewriter.changed else None
 
@@ -178,7 +185,7 @@ def translate(entry: Source) -> Translated:
     clones = {source: copy.copy(source) for source in sources}
     for source, clone in clones.items():
         node = nodes[source] or source.node
-        clone.program, clone.node = program, _Unannotated().visit(copy.deepcopy(node)) if old else node
+        clone.program, clone.node = program, _Unannotated().visit(_copied(node)) if old else node
     if program:
         program.functions = {name: clones[source] for name, source in program.functions.items()}
     if not old:
