@@ -19,6 +19,7 @@ from harness.language.annotations import Split
 from harness.language.frame import Abandoned, Frame, Unusable, keyword
 from harness.language.outlining import block_name, outline
 from harness.language.source import Source
+from harness.language.syntax import names_in, nodes_in
 from harness.ops.operands import Index, Tensor, describe, literal
 
 
@@ -106,9 +107,9 @@ def at(
     with frame.within(names=before):
         task = _guarded(frame, task, predicate)
     _submit_as(frame, node, replace(task, deps=waits_for, no_dep=untracked), allow_early_resolve)
-    used = {each.id for stmt in node.body for each in ast.walk(stmt) if isinstance(each, ast.Name)}
     for listed in getattr(_keyword(node.items[0].context_expr, "no_dep_args"), "elts", ()):
-        if (name := ast.unparse(listed)) not in used:
+        name = ast.unparse(listed)
+        if not any(name in names_in(stmt) for stmt in node.body):
             frame.refuse(
                 node,
                 "syntax.no-dep-args",
@@ -124,18 +125,15 @@ def _tensors(keyword: str, given: Any) -> tuple[Var, ...]:
     return tuple(tensors)
 
 
-def _check_dumps(frame: Frame, node: ast.Call, args: tuple[Any, ...], dumps: Any) -> None:
+def _check_profiling(frame: Frame, node: ast.Call, args: tuple[Any, ...], dumps: Any, timing_slot: int) -> None:
+    if timing_slot not in range(16):
+        raise Fault("syntax.timing-slot", f"the runtime has the timing slots 0 to 15, and not {timing_slot}")
     passed = [each.tensor if isinstance(each, calls.Untracked) else each for each in args]
     for tensor in _tensors("dumps", dumps):
         if not any(each is tensor for each in passed):
             frame.refuse(
                 node, "syntax.dumps", f"`dumps` lists {tensor.name!r}, which is not an argument of this submit"
             )
-
-
-def _check_timing_slot(slot: int) -> None:
-    if slot not in range(16):
-        raise Fault("syntax.timing-slot", f"the runtime has the timing slots 0 to 15, and not {slot}")
 
 
 def _keyword(call: ast.AST, name: str) -> ast.expr | None:
@@ -152,7 +150,7 @@ def _check_blocks(frame: Frame, node: ast.Call | ast.For | ast.With, core_num: E
 
 
 def _launches_kernels(frame: Frame, body: list[ast.stmt]) -> bool:
-    for node in (each for stmt in body for each in ast.walk(stmt) if isinstance(each, ast.Call)):
+    for node in (each for stmt in body for each in nodes_in(stmt) if isinstance(each, ast.Call)):
         if isinstance(node.func, ast.Name) or (
             isinstance(node.func, ast.Attribute) and isinstance(node.func.value, ast.Name)
         ):
@@ -244,8 +242,7 @@ def submit(
     timing_slot: int = 0,
 ) -> Any:
     """Launches a kernel, and gives its results and then its task id."""
-    _check_timing_slot(timing_slot)
-    _check_dumps(frame, node, args, dumps)
+    _check_profiling(frame, node, args, dumps, timing_slot)
     return _submit(frame, node, args, deps, predicate)
 
 
@@ -263,8 +260,7 @@ def spmd_submit(
     timing_slot: int = 0,
 ) -> Any:
     """`submit` with `core_num` blocks."""
-    _check_timing_slot(timing_slot)
-    _check_dumps(frame, node, args, dumps)
+    _check_profiling(frame, node, args, dumps, timing_slot)
     _check_blocks(frame, node, core_num)
     version = frame.unit.version.name
     return _submit(frame, node, args, deps, predicate, blocks=core_num, version=version, sync_start=bool(sync_start))
