@@ -200,6 +200,14 @@ class Races:
         history.readable = task, waited
         return True
 
+    def store_apart(self, access: Access, history: History) -> None:
+        """As `store`, for a write that shares no byte with any access in the history."""
+        agent, storer = access.agent, history.storer
+        self.pass_on_order(agent.task, history)
+        follows = storer is None or storer is agent or storer.task in agent.task.after
+        history.storer, history.readable, history.sound = agent if follows else SEVERAL, None, None
+        history.add(access)
+
     def store(self, access: Access, history: History, data: Data | None = None, undef: Data | None = None) -> None:
         """A write, an add, or a cache line that is sent back. `data` is what it stores, if that is at hand."""
         agent, window, last, log = access.agent, access.view.data, history.sound, history.logs[access.kind]

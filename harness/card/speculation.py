@@ -25,7 +25,7 @@ from harness.card.graph import Agent, Loops, Task
 from harness.card.machine import Machine, Submission
 from harness.card.memory import Access, AccessBatch, AccessKind, Buffer, History, View, Where
 from harness.card.partials import Partials
-from harness.card.races import NoRaces
+from harness.card.races import NoRaces, Races
 from harness.card.rings import heap_bytes
 from harness.card.threads import Threads
 from harness.card.values import Data, Extents, TileValue, embed
@@ -161,7 +161,7 @@ class Speculation:
         self.items: Sequence[int] = self.group.items  # The iterations that the running op stands for.
         self.loops: LoopStack | Loops = loops
         self.task: PendingTask | None = None  # In a batch of an orchestrator, the task that is running.
-        self.gain = 0.0  # An estimate of the time that the batch has saved so far: see `sim.batching`.
+        self.spent = self.saved = 0.0  # Estimates of its time so far, and of what one by one would have taken.
         self._checks = type(machine.detector) is not NoRaces
         self._numbers, self._held_bytes, self._held_stores, self._tasks = count(), 0, 0, 0
         self._notes: list[list[tuple[Any, ...]]] = [[] for _ in agents]  # For each iteration: a number, and a call.
@@ -426,7 +426,8 @@ class Speculation:
         if apart and not (self._checks and (self._tasks or not self._log_together("write", history, accesses))):
             return [(*max((each.items[-1], each.number) for each in accesses), _pass_on_order, (history,))]
         each = ((held, *pair) for held in stores for pair in zip(held.access.windows(), held.tiles, strict=True))
-        call = _log_store if apart else _store
+        is_first = type(self._machine.detector) is Races and not any(history.logs.values())
+        call = _store if not apart else _log_first_store if is_first else _log_store
         return [(item, held.access.number, call, (held, view, tile)) for held, (item, view), tile in each]
 
     def _log_together(self, kind: AccessKind, history: History, accesses: list[_HeldAccess]) -> bool:
@@ -471,6 +472,16 @@ def _store(machine: Machine, item: int, held: _HeldStore, view: View, tile: Data
 def _log_store(machine: Machine, item: int, held: _HeldStore, view: View, tile: Data) -> None:
     machine.loops = _loops_of(held.access.loops, item)
     view.log_store("write", machine, held.access.site, tile, None)
+
+
+def _log_first_store(machine: Machine, item: int, held: _HeldStore, view: View, tile: Data) -> None:
+    """The buffer had no accesses before the batch, whose stores share no byte. So this one cannot race."""
+    agent, history = machine.agent, view.buffer.history
+    assert history
+    access = Access(
+        "write", view, agent, held.access.site, _loops_of(held.access.loops, item), view.writer is agent.task
+    )
+    machine.detector.store_apart(access, history)
 
 
 def _write_through_cache(machine: Machine, item: int, loops: Any, view: View, site: Where) -> None:

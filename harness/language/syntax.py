@@ -34,7 +34,14 @@ def root_name(node: ast.AST) -> str:
 @lru_cache(maxsize=4096)
 def nodes_in(root: ast.AST) -> tuple[ast.AST, ...]:
     """As `ast.walk`, without `Load` and `Store`. The result is kept, so the tree must no longer change."""
-    return tuple(each for each in ast.walk(root) if not isinstance(each, ast.expr_context))
+    found = [root]
+    for node in found:  # It grows meanwhile. `ast.walk` takes three times as long.
+        for name in node._fields:
+            if type(value := getattr(node, name, None)) is list:
+                found += [each for each in value if isinstance(each, ast.AST)]
+            elif name != "ctx" and isinstance(value, ast.AST):
+                found.append(value)
+    return tuple(found)
 
 
 def stores(node: ast.AST) -> list[ast.Name]:

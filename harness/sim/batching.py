@@ -133,9 +133,13 @@ class BatchedBody:
     def _sizes(self) -> tuple[int, int]:
         """The fewest iterations for which a batch is quicker, and the most that it takes. Both are 0 if it cannot."""
         cost, saved, most = _summary(self.code, self.loop.body if self.loop else self.function.body, set())
-        if not saved or any(not isinstance(var.type, TensorType) for var in self._carried):
+        if (
+            saved <= 0 < lockstep.COST_FACTOR
+            or not most
+            or any(not isinstance(var.type, TensorType) for var in self._carried)
+        ):
             return 0, 0
-        return max(FEWEST, math.ceil(lockstep.COST_FACTOR * (_BATCH_COST + cost) / saved)), most
+        return max(FEWEST, math.ceil(lockstep.COST_FACTOR * (_BATCH_COST + cost) / (saved or 1))), most
 
     def iterations(self, machine: Machine, steps: range, variables: dict[str, Any], loops: Loops) -> Iterator[int]:
         """Runs what it can of the loop in batches, and gives the indices that are left.

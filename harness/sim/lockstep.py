@@ -35,7 +35,7 @@ _VARYING = frozenset((Varying, Indices, Lazy, Padded, Partials, Patched, Windows
 COST_FACTOR = 1.0  # Of all that a batch costs. With 0, whatever can be batched is.
 _SPLIT_COST, _GREATEST_LOSS = 80, 1500
 _ITEM_COST = 0.5  # What each iteration pays, on top of the plain cost, for an op that has no batched form.
-_TURNS = 8  # After each so many, a loop's gain is projected to its end.
+_TURNS = 8  # After each so many, a loop's loss is projected to its end.
 
 
 def _times(stmt: nodes.Apply) -> tuple[float, float]:
@@ -47,9 +47,11 @@ def _times(stmt: nodes.Apply) -> tuple[float, float]:
         return (25, 5 + math.prod(tiles[1].shape) / 4096) if tiles[1].nbytes > LARGEST_GATHERED else (70, 5)
     if unit is Unit.SCALAR:
         return (12, 1.5) if stmt.effects.machine else (3, 0.15)
+    if stmt.effects.writes:
+        return 40, 14  # The plain one is checked for races on its own.
     if stmt.effects.machine:
         return 12, 5 - (size / 4096 if size <= LARGEST_GATHERED else 0)  # A batch copies a small tile once more.
-    return 5, 1.5
+    return 5, 1.5 - (0 if unit is Unit.MEMORY else min(size / 8192, 3))  # A stack falls out of the nearest cache.
 
 
 class BatchedOp:
@@ -136,12 +138,13 @@ class BatchFrame(dict[Any, Any]):
         elif op.only_reads:
             result = op.general(speculation, *inputs)
         if result is NotImplemented:
-            speculation.gain -= op.cost + self._size * _ITEM_COST
+            speculation.spent += op.cost + self._size * _ITEM_COST
             results = self._one_by_one(op, inputs)
             columns = [results] if op.result else zip(*results, strict=True) if op.stmt.results else []
             self.update(zip(op.stmt.results, (varying(list(each)) for each in columns), strict=True))
             return
-        speculation.gain += self._size * op.saves - op.cost
+        speculation.spent += op.cost
+        speculation.saved += self._size * op.saves
         if op.result:
             self[op.result] = result
         elif op.stmt.results:
@@ -182,17 +185,22 @@ class BatchFrame(dict[Any, Any]):
     def _loop(self, loop: nodes.For, depth: int) -> type[Stmt] | None:
         bounds = self[loop.bounds]
         if type(bounds) is tuple:
-            speculation, steps, before = self._speculation, range(*bounds), self._speculation.gain
+            steps, before = range(*bounds), self._speculation.spent - self._speculation.saved
             for done, index in enumerate(steps):
                 if done and not done % _TURNS:
-                    projected = before + (speculation.gain - before) * len(steps) / done
-                    if COST_FACTOR * projected < -_GREATEST_LOSS:
-                        raise Unbatchable
+                    self._give_up_at(
+                        (self._speculation.spent - self._speculation.saved - before) * (len(steps) / done - 1)
+                    )
                 if (left := self.iterate(loop, index, depth)) in (nodes.Break, nodes.Return):
                     return nodes.Return if left is nodes.Return else None
             return None
         self._unequal_loops(loop, [range(*each) for each in bounds.each], depth)
         return None
+
+    def _give_up_at(self, loss: float) -> None:
+        """To give up costs as much as doing again, one by one, what the batch has done."""
+        if COST_FACTOR * loss > _GREATEST_LOSS + self._speculation.saved:
+            raise Unbatchable
 
     def _unequal_loops(self, loop: nodes.For, ranges: list[range], depth: int) -> None:
         """All iterations of the batch go round together while they can, and then those with longer loops go on."""
@@ -206,7 +214,8 @@ class BatchFrame(dict[Any, Any]):
 
     def iterate(self, loop: nodes.For, index: Any, depth: int) -> type[Stmt] | None:
         speculation, outside = self._speculation, self._speculation.loops
-        if COST_FACTOR * speculation.gain < -_GREATEST_LOSS or time.monotonic() > self._machine.deadline:
+        self._give_up_at(speculation.spent - speculation.saved)
+        if time.monotonic() > self._machine.deadline:
             raise Unbatchable
         self[loop.index] = index
         speculation.loops = LoopStack(outside, loop.index.name, index, speculation.group)
@@ -217,7 +226,7 @@ class BatchFrame(dict[Any, Any]):
     def _split(self, chosen: Data, first: Callable[[BatchFrame], Any], second: Callable[[BatchFrame], Any]) -> None:
         """Run `first` for the chosen iterations and `second` for the others, and join what they assign."""
         speculation, whole = self._speculation, self._speculation.group
-        speculation.gain -= _SPLIT_COST
+        speculation.spent += _SPLIT_COST
         sides, groups, frames = (chosen.nonzero()[0], (~chosen).nonzero()[0]), [], []
         for positions, run in zip(sides, (first, second), strict=True):
             items = speculation.items = [*map(whole.items.__getitem__, positions.tolist())]

@@ -423,6 +423,19 @@ def test_a_later_store_races_with_the_reads_of_a_batch():
     assert batches == 1
 
 
+def test_the_first_stores_of_a_batch_of_tasks_race_with_a_later_task():
+    body = f"""
+        with pl.manual_scope():
+            for i in pl.range(8):
+                with AT):
+                    y{ROWS} = pl.neg(x{ROWS})
+            with AT):
+                z[0:8, :] = y[20:28, :]
+        """
+    ran, batches = same_both_ways(TENSORS, body, GIVEN)
+    assert batches == 1 and ran.found("race", "i=3")
+
+
 def test_a_batch_is_freed_without_the_collector():
     batches, commit = [], Speculation.commit
 
