@@ -31,7 +31,7 @@ FEWEST = 4  # Iterations in a batch.
 _MOST = 256
 _TRIPS = 8  # Are assumed of an inner loop whose bounds are not constants.
 _BATCH_COST = 150  # Microseconds, to begin and to commit it.
-_STACK_BYTES = 512 << 10  # The largest stack of tiles. A larger one would fall out of the processor's caches.
+_STACK_BYTES = 1 << 20  # The largest stack of tiles. A larger one would fall out of the processor's caches.
 _PRODUCT_BYTES = 4 << 20  # A product's result is used soon after it is made.
 
 
