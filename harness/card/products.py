@@ -46,7 +46,9 @@ def multiply_integers(a: Data, b: Data) -> Data:
 
 
 def _packed(operand: Data, dtype: type[np.floating[Any]]) -> Data:
-    """With no gaps, and its axes in the same order. To copy and then convert is quicker than to convert row by row."""
+    """As BLAS takes it, with its axes in the same order. To copy and then convert is quicker than to go row by row."""
+    if operand.dtype == dtype and min(operand.strides[-2:]) == operand.itemsize < max(operand.strides[-2:]):
+        return operand
     has_gaps = not operand.flags.forc and reach(operand.shape, operand.strides) != operand.nbytes - operand.itemsize
     return (operand.copy("K") if has_gaps else operand).astype(dtype, copy=False)
 

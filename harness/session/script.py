@@ -106,7 +106,7 @@ class ScriptProcess:
         self._written: set[Finding] = set()
         self._launches = Counter[str]()
         self._parts = count(1)
-        self._in_force = False
+        self._in_force = self._has_compiled = False
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
@@ -133,8 +133,11 @@ class ScriptProcess:
             self.observers.take(self.script.file)
 
     def _call_ended(self, findings: Sequence[Finding]) -> None:
+        if self.is_main and self._has_compiled and not (findings or self._launches):
+            return
         # Another process than the main one may end without notice, so it keeps nothing back.
         self.write(findings, observed=not self.is_main, has_compiled=True)
+        self._has_compiled = True
 
     def _stop(self) -> NoReturn:
         """Kill the script's whole process group, so that no handler, thread or other process of it goes on."""
@@ -152,8 +155,8 @@ class ScriptProcess:
         name = self.script.file if self.is_main else f"{self.script.file} {os.getpid()} {next(self._parts)}"
         taken = [self.observers.take(name)] if observed else []
         entry = {"findings": [finding.to_json() for finding in new], "launches": launches, "observed": taken}
-        path = self.folder / ("main.jsonl" if self.is_main else f"process-{os.getpid()}.jsonl")
-        with suppress(FileNotFoundError), path.open("ab", buffering=0) as file:  # A daemon may outlive the folder.
+        path = os.path.join(self.folder, "main.jsonl" if self.is_main else f"process-{os.getpid()}.jsonl")
+        with suppress(FileNotFoundError), open(path, "ab", buffering=0) as file:  # A daemon may outlive the folder.
             file.write(f"{json.dumps(entry | ending)}\n".encode())
 
     def run(self) -> int:

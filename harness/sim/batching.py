@@ -133,11 +133,7 @@ class BatchedBody:
     def _sizes(self) -> tuple[int, int]:
         """The fewest iterations for which a batch is quicker, and the most that it takes. Both are 0 if it cannot."""
         cost, saved, most = _summary(self.code, self.loop.body if self.loop else self.function.body, set())
-        if (
-            saved <= 0 < lockstep.COST_FACTOR
-            or not most
-            or any(not isinstance(var.type, TensorType) for var in self._carried)
-        ):
+        if saved <= 0 < lockstep.COST_FACTOR or not most:
             return 0, 0
         return max(FEWEST, math.ceil(lockstep.COST_FACTOR * (_BATCH_COST + cost) / (saved or 1))), most
 
@@ -146,7 +142,10 @@ class BatchedBody:
 
         `variables` are its locals. The `arrays` among them are replaced.
         """
-        if not 0 < self._sizes[0] <= len(steps) or self in machine.unbatchable:
+        if not 0 < self._sizes[0] <= min(len(steps), self._sizes[1]) or self in machine.unbatchable:
+            return iter(steps)
+        if any(not isinstance(var.type, TensorType) for var in self._carried):
+            machine.unbatchable.add(self)
             return iter(steps)
         names = self.code.names
         # A task that the loop submits is block 0, whichever block has run last.
