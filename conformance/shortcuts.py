@@ -1,11 +1,13 @@
 """Checks that the simulator's shortcuts change no finding and no bit, on PyPTO's system tests or on any scripts.
 
-    python conformance/shortcuts.py suite PYPTO [--arch a5] [pytest arguments, but no -n]
-    python conformance/shortcuts.py scripts FILE... [-- SCRIPT ARGUMENTS]
+    python conformance/shortcuts.py [--eager] suite PYPTO [--arch a5] [pytest arguments, but no -n]
+    python conformance/shortcuts.py [--eager] scripts FILE... [-- SCRIPT ARGUMENTS]
 
 Each run that may take batches, real or wide, is made a second time as under --no-shortcuts. Compared are the text of
 the findings, the number of tasks, and the bytes and the undefined elements of each tensor that is written. Whether a
 test or a script passes does not matter here. Exits with 1 if a run differs, or if no run had a batch.
+
+With --eager, whatever can be batched is, even where that is slower.
 """
 
 import argparse
@@ -26,6 +28,7 @@ from harness import cli
 from harness.card.memory import View
 from harness.card.speculation import Speculation
 from harness.core.finding import CaseError
+from harness.sim import lockstep
 from harness.sim import run as running
 from harness.sim.lower import Lowered, Lowering
 
@@ -118,6 +121,7 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
+    parser.add_argument("--eager", action="store_true")
     commands = parser.add_subparsers(dest="command", required=True)
     suite = commands.add_parser("suite")
     suite.add_argument("checkout", type=Path, metavar="PYPTO")
@@ -127,6 +131,8 @@ def main():
     asked, others = parser.parse_known_args(sys.argv[1:split])
     counts, differences, arguments = Counter(), [], [*others, *sys.argv[split + 1 :]]
     sys.dont_write_bytecode = True
+    if asked.eager:
+        lockstep.COST_FACTOR = 0
     if asked.command == "suite":
         comparing(counts, differences.append)
         run_suite(asked.checkout.resolve(), asked.arch, arguments)

@@ -133,8 +133,8 @@ class WatchedCalls:
 
     def before_write(self, tensor: Tensor) -> None:
         if self._borrowed and (address := address_of(tensor)) in self._borrowed:
-            self._borrowed.remove(address)
-            for call in self.calls:
+            self._borrowed.discard(address)
+            for call in list(self.calls):  # Another thread may add one.
                 call.before_write(address)
 
     def judged(self, strict: bool) -> tuple[list[Finding], list[str]]:

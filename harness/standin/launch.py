@@ -109,7 +109,8 @@ def _to_keep(program: Program, arguments: Mapping[str, Any], watched: calls.Watc
     written = [var.name for var in program.written]
     for name in written:
         watched.before_write(tensors[name])
-    return KeptTensors(tensors, read, written, watched.comparisons.is_on)
+    # On a host even a `pl.Out` keeps its contents, so nothing is borrowed there.
+    return KeptTensors(tensors, read, written, watched.comparisons.is_on and not program.on_host)
 
 
 def _check_owner(name: str, tensor: DeviceTensor, config: RunConfig) -> None:
