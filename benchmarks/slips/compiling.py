@@ -31,7 +31,8 @@ def compile_text(text: str, platform: str, *, real: bool) -> None:
     module = sys.modules["slip"] = ModuleType("slip")
     file = module.__file__ = f"/slips/{hashlib.sha256(text.encode()).hexdigest()[:16]}.py"
     linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
-    with warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as folder:
+    with warnings.catch_warnings(), tempfile.TemporaryDirectory() as folder:
+        warnings.simplefilter("ignore")
         exec(compile(text, file, "exec"), vars(module))
         program = module.PROGRAM
         if isinstance(program, pl.JITFunction):

@@ -132,7 +132,8 @@ def describe_operator(func: Any) -> Operator:
         tuple(a.name for a in arguments if a.kwarg_only),
         tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write) + undeclared,
         torch.Tag.pointwise in func.tags,
-        func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+        torch._C._dispatch_has_kernel(func.name())  # `dim` and the like, which a nested tensor calls, have none.
+        and func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
         and not func.has_kernel_for_dispatch_key(torch.DispatchKey.CPU),
         func.is_view or torch.Tag.inplace_view in func.tags or func is torch.ops.aten._unsafe_view.default,
         torch.Tag.nondeterministic_seeded in func.tags and "dropout_p" not in parameters,

@@ -23,7 +23,7 @@ from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from itertools import count
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import ModuleType, SimpleNamespace, TracebackType
 from typing import Any, NoReturn
 
 from harness import engines, standin
@@ -290,16 +290,23 @@ def _finding_behind(error: BaseException | None) -> CaseError | None:
 
 def _show(error: BaseException) -> None:
     """Print a traceback as Python would, without the frames that started the script or that raised a finding."""
-    frames = error.__traceback__
-    while frames and is_ours(frames.tb_frame.f_code.co_filename):
-        frames = frames.tb_next
+    is_finding = isinstance(error, CaseError) or type(error).__module__.startswith("harness.standin")
+    frames = _without_ours(error.__traceback__, everywhere=is_finding)
     if sys.excepthook is not sys.__excepthook__:
         sys.excepthook(type(error), error.with_traceback(frames), frames)
-        return
-    report = traceback.TracebackException(type(error), error, frames)
-    if isinstance(error, CaseError) or type(error).__module__.startswith("harness.standin"):
-        report.stack[:] = [frame for frame in report.stack if not is_ours(frame.filename)]
-    _say("".join(report.format()))
+    else:
+        _say("".join(traceback.format_exception(type(error), error, frames)))
+
+
+def _without_ours(frames: TracebackType | None, everywhere: bool) -> TracebackType | None:
+    """Takes our frames out of the start of a traceback, or out of all of it."""
+    while frames and is_ours(frames.tb_frame.f_code.co_filename):
+        frames = frames.tb_next
+    entry = frames
+    while entry and everywhere:
+        entry.tb_next = _without_ours(entry.tb_next, everywhere=False)
+        entry = entry.tb_next
+    return frames
 
 
 def _say(text: str) -> None:

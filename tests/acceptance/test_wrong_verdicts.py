@@ -195,6 +195,7 @@ def rms_norm(eps):
     return case_of(norm, specs, lambda t: t["y"].copy_(F.rms_norm(t["x"], [64])))
 
 
+@pytest.mark.skipif(not hasattr(F, "rms_norm"), reason="this torch has no rms_norm")
 def test_epsilon_is_missing_where_torch_takes_it_from_the_dtype(test_runner):
     """An FP32 output is 0.7% too large."""
     right(test_runner.run(rms_norm(2.0**-23)))

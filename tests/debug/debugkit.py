@@ -113,3 +113,13 @@ def line_named(program, tag):
     """As a probe takes it."""
     lines = enumerate(linecache.getlines(program.file), 1)
     return next(f"{program.file}:{number}" for number, text in lines if text.rstrip().endswith(f"# {tag}"))
+
+
+class _Naming(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func.__name__
+
+
+_ROW = torch.zeros(2)
+with _Naming():
+    MODES_SEE_INDEXING = isinstance(_ROW[:1], str)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from debugkit import noise
+from debugkit import MODES_SEE_INDEXING, noise
 
 from harness.core.finding import CaseError
 from harness.core.torch_private import without_function_modes
@@ -89,6 +89,8 @@ CHECKS = {
 
 @pytest.mark.parametrize("check", CHECKS)
 def test_a_wrong_epsilon_is_told_however_the_output_is_compared(model, check):
+    if check == "masked" and not MODES_SEE_INDEXING:
+        pytest.skip("this torch hides indexing from a mode")
     said, notes = compared_by(model, CHECKS[check], RIGHT)
     assert not said and not any("not checked" in note for note in notes)
     (warning,) = compared_by(model, CHECKS[check], WRONG)[0]
@@ -138,11 +140,14 @@ def test_calls_that_fill_the_parts_of_one_tensor(model):
 
 
 def test_an_output_that_an_earlier_call_rounded_is_no_fault_of_the_next(model):
+    def normed(x):
+        return x * x.square().mean(1, True).rsqrt()
+
     def script():
         x, middle, y = noise(16, 256).bfloat16(), *torch.empty(2, 16, 256, dtype=torch.bfloat16)
         model["norm"](x, middle, RIGHT)
         model["norm"](middle, y, RIGHT)
-        assert torch.allclose(y.float(), F.rms_norm(F.rms_norm(x.float(), [256]), [256]), **LOOSE)
+        assert torch.allclose(y.float(), normed(normed(x.float())), **LOOSE)
 
     assert not judged(script)[0]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from debugkit import noise
+from debugkit import MODES_SEE_INDEXING, noise
 
 from harness.core.config import RunConfig, using_config
 from harness.core.finding import CaseError
@@ -105,6 +105,10 @@ SCRIPTS = [afterwards, beforehand_on_copies, by_a_module_in_inference_mode, from
 @pytest.mark.filterwarnings("ignore:.*quantize")
 @pytest.mark.parametrize("script", [*SCRIPTS, beside_other_kinds_of_tensor])
 def test_the_faulty_line_comes_first(faulty, script):
+    if script in (beforehand_on_copies, from_a_transposed_input_in_numpy) and not MODES_SEE_INDEXING:
+        pytest.skip("this torch hides indexing from a mode")
+    if script is by_a_module_in_inference_mode and not hasattr(torch.nn, "RMSNorm"):
+        pytest.skip("this torch has no RMSNorm")
     first = explained(script, faulty).split("\n[mismatch]")[1]
     assert FIRST_SUSPECT in first and "at test_script_suspects.py:" in first
 
@@ -141,7 +145,7 @@ def test_a_warning_that_fails_under_strict_findings_names_the_suspect(tmp_path):
 CALLER = """
 def check():
     x, gamma, y = torch.randn(16, 64).bfloat16(), torch.ones(1, 64), torch.empty(16, 64, dtype=torch.bfloat16)
-    expected = torch.nn.functional.rms_norm(x.float(), [64], eps=0.01)
+    expected = x.float() * (x.float().square().mean(1, True) + 0.01).rsqrt()
     norm(x, gamma, y)
     assert torch.allclose(y.float(), expected, atol=0.05)
 
