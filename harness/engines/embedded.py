@@ -48,6 +48,8 @@ from harness.sim.bypass import bypass_watchers
 from harness.sim.listeners import Listener, attached
 from harness.sim.run import Control, Executable, Finished, RunOptions
 
+_PART_BYTES = 1 << 20
+
 
 class EmbeddedEngine:
     def compile(
@@ -133,6 +135,13 @@ def _fresh_results(program: Program) -> dict[int, Expr[Any]]:
         for position, value in enumerate(returns[-1] if returns else ())
         if isinstance(value.type, TensorType) and not set(flow_of(program.entry).roots(value)) <= set(params)
     }
+
+
+def _differ(first: Data, second: Data) -> bool:
+    """In any bit. They are compared part by part, as the answer for all bytes at once would be as large as they are."""
+    a, b = (each.reshape(-1).view(np.uint8) for each in (first, second))
+    parts = (slice(start, start + _PART_BYTES) for start in range(0, max(len(a), len(b)), _PART_BYTES))
+    return not all(np.array_equal(a[part], b[part]) for part in parts)
 
 
 def _too_large(specs: Iterable[Spec]) -> Iterator[Finding]:
@@ -243,7 +252,7 @@ class Simulation:
                 self.program.entry.params, self.specs, arguments, outcome.arguments, strict=True
             )
             if isinstance(spec, TensorSpec) and not spec.is_output and param.var in self.program.written
-            if not np.array_equal(*(each.reshape(-1).view(np.uint8) for each in (before, after.data)))
+            if _differ(before, after.data)
         ]
 
     def _collect(
