@@ -7,7 +7,7 @@ One run of a kernel may stand for several cores, as a mixed kernel stands for a 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from itertools import count
+from itertools import count, repeat
 from typing import Any
 
 from harness.card.graph import Agent
@@ -58,11 +58,7 @@ class BlockCores:
     def become(self, name: str) -> Agent:
         """Let the cores called `name` run. If they have been running apart, they follow each other from now on."""
         latest, cores = self.latest, CORES[name]
-        first = latest.get(cores[0])
-        if first is not None and first.core == name and len(cores) < 3 and latest.get(cores[-1]) is first:
-            self.running = first  # The commonest case is spelt out, for speed.
-            return first
-        before = list(dict.fromkeys(latest.get(core, self.running) for core in cores))
+        before = [*dict.fromkeys(map(latest.get, cores, repeat(self.running)))]
         if len(before) == 1 and before[0].core == name:
             self.running = before[0]
         else:

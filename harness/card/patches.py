@@ -136,9 +136,7 @@ def _lies_as_a_copy(tile: Any) -> bool:
 def _joined(first: Patched, second: Patched, items: list[int]) -> Patched | None:
     """None if a patch that only one of them has would reach the iterations of the other."""
     ours, theirs = first.patches, second.patches
-    shared = min(len(ours), len(theirs))
-    if ours[:shared] != theirs[:shared]:
-        shared = sum(takewhile(bool, map(is_, ours, theirs)))
+    shared = sum(takewhile(bool, map(is_, ours, theirs)))
     for side in (first, second):
         for patch in side.patches[shared:]:
             if patch.items is not side.items and not set(side.items).issuperset(patch.items):

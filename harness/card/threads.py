@@ -61,22 +61,10 @@ def _libraries(api: str) -> Any:
     return _libraries("").select(user_api=api) if api else ThreadpoolController()
 
 
-@contextmanager
-def _one_thread(api: str) -> Iterator[None]:
-    """The controller's own `limit` takes ten times as long, which would show in a small launch."""
-    before = [(each, each.get_num_threads()) for each in _libraries(api).lib_controllers]
-    try:
-        for each, _ in before:
-            each.set_num_threads(1)
-        yield
-    finally:
-        for each, count in before:
-            each.set_num_threads(count)
-
-
 def one_torch_thread() -> AbstractContextManager[object]:
     """For torch calls of this thread. After each, OpenMP's other threads would spin on the cores that a run needs."""
-    return _one_thread("openmp")
+    limit: AbstractContextManager[object] = _libraries("openmp").limit(limits=1)
+    return limit
 
 
 class _OneBlasThread:
@@ -92,7 +80,7 @@ class _OneBlasThread:
     def __call__(self) -> Iterator[None]:
         with self._lock:
             if not self._runs:
-                self._limit.enter_context(_one_thread("blas"))
+                self._limit.enter_context(_libraries("blas").limit(limits=1))
             self._runs += 1
         try:
             yield

@@ -35,7 +35,7 @@ def root_name(node: ast.AST) -> str:
 def nodes_in(root: ast.AST) -> tuple[ast.AST, ...]:
     """As `ast.walk`, without `Load` and `Store`. The result is kept, so the tree must no longer change."""
     found = [root]
-    for node in found:  # It grows meanwhile. `ast.walk` takes three times as long.
+    for node in found:  # It grows meanwhile. This is quicker than `ast.walk`, and every node is visited many times.
         for name in node._fields:
             if type(value := getattr(node, name, None)) is list:
                 found += [each for each in value if isinstance(each, ast.AST)]
