@@ -3,6 +3,7 @@
 An access is only appended to a log. The log gets an `AccessIndex` when it is first asked about, which answers in two
 steps. `_Watermark` knows how much of the log is wholly before the task that asks: usually all of it. For the rest,
 `_Map` has the newest access to each cell of the buffer, so a window of any shape is looked up at the cost of its size.
+Neither is asked while a buffer is filled tile by tile: a `Grid` then sees from its start that a tile is untouched.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.card.cells import Cells
+from harness.card.cells import Cells, Grid
 from harness.card.graph import Agent, Graph, Task
 from harness.card.memory import Access, AccessBatch, View
 from harness.card.values import Data
@@ -32,6 +33,8 @@ class AccessIndex:
         """`size` is that of the buffer, in bytes."""
         self._log, self._graph = log, graph
         self._watermark, self._map = _Watermark(log), _Map(log, size)
+        self._grid = Grid(log[0].view.data) if type(log[0]) is Access else None  # Until an access is no tile of it.
+        self._in_grid = 0  # How much of the log it has.
 
     def all_precede(self, task: Task, waited: bool) -> bool:
         """Whether it is quickly seen that `task` follows every access in the log that it could overlap."""
@@ -59,11 +62,26 @@ class AccessIndex:
 
         One is left out only if it is before another that is given. The log must have no batches.
         """
+        if self._is_untouched_tile(view):
+            return ()
         floor = self._watermark.count(self._graph, agent.task, waited)
         if floor == len(self._log) or self._watermark.rest_is_by(agent, floor):
             return ()
         newest = self._map.newest(self._graph, agent, view.start, view.data, floor)
         return self._walk(agent, view.data, waited, floor, newest) if newest else ()
+
+    def _is_untouched_tile(self, view: View) -> bool:
+        grid, log = self._grid, self._log
+        if grid is None:
+            return False
+        while self._in_grid < len(log):
+            earlier = log[self._in_grid].view
+            if not grid.has_tile(earlier.start, earlier.data):
+                self._grid = None
+                return False
+            grid.touched.add(earlier.start)
+            self._in_grid += 1
+        return view.start not in grid.touched and grid.has_tile(view.start, view.data)
 
     def _walk(self, agent: Agent, data: Data, waited: bool, floor: int, pending: list[int]) -> Iterator[Access]:
         """From the newest accesses to `data` down through those that they cover up."""

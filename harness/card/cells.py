@@ -43,6 +43,36 @@ def are_disjoint(windows: Iterable[tuple[Data, Data]]) -> bool:
     return not np.count_nonzero(begins[1:] < ends[:-1])
 
 
+class Grid:
+    """Tiles like `data` that lie side by side from a buffer's start. Two share bytes only if they start alike."""
+
+    __slots__ = ("_axes", "_last", "_layout", "tile", "touched")
+
+    def __init__(self, data: Data) -> None:
+        self.tile, self._layout = data, (data.shape, data.strides, data.itemsize)
+        length, extents, steps = _stretches(*self._layout)
+        self._axes = [*zip(extents, steps, strict=True), (length, 1)]
+        self._last = -1  # The start of the last tile, which is often asked about again.
+        self.touched: set[int] = set()  # The starts of some tiles, for its user to keep.
+
+    def has_tile(self, start: int, data: Data) -> bool:
+        """Whether the window starts at a multiple of its extent on each axis, and does not run into the next row."""
+        if (data.shape, data.strides, data.itemsize) != self._layout:
+            return False
+        if start == self._last:
+            return True
+        room, rest = math.inf, start
+        for extent, step in self._axes:
+            if step <= 0:
+                return False
+            index, rest = divmod(rest, step)
+            if index % extent or (index + extent) * step > room:
+                return False
+            room = step
+        self._last = start
+        return True
+
+
 class Cells:
     """A window is given as its elements, `data`, and how many bytes into the buffer they `start`. It is not empty.
 

@@ -13,7 +13,7 @@ import numpy as np
 from harness.card import batch
 from harness.card.batch import Indices, Varying, arrays, is_row_major
 from harness.card.speculation import Speculation
-from harness.card.values import Data, Extents, Overlay, Partial, checked_box, settle
+from harness.card.values import Data, Extents, Partial, checked_box, settle, settled
 
 _MOST = 1024  # Patches that may wait.
 
@@ -105,10 +105,10 @@ def pasting(speculation: Speculation, whole: Any, part: Any, at: Any) -> Any:
 
 def joined(parts: Sequence[tuple[Data, Any]], groups: Sequence[list[int]], items: list[int]) -> Any:
     """As `batch.joined`. If a branch has patched a tile, the patches of both are joined instead of the tiles."""
-    parts = [(places, settle(x.data, x.valid, x.undef) if type(x) is Overlay else x) for places, x in parts]
-    (_, first), (_, second) = parts
-    if (_is_pending(first) and _lies_as_a_copy(second)) or (_is_pending(second) and _lies_as_a_copy(first)):
-        first, second = _as_patched(first, groups[0]), _as_patched(second, groups[1])
+    parts = [(places, settled(x)) for places, x in parts]
+    (_, one), (_, other) = parts
+    if (_is_pending(one) and _lies_as_a_copy(other)) or (_is_pending(other) and _lies_as_a_copy(one)):
+        first, second = _as_patched(one, groups[0]), _as_patched(other, groups[1])
         if first is not None and second is not None and (both := _joined(first, second, items)) is not None:
             return both
     return batch.joined(parts, len(items))

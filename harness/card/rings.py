@@ -120,13 +120,10 @@ class Rings:
         entries += 0, edges, queue.held_from, loc
         return entries, start
 
-    def _used(self) -> Iterator[tuple[int, RingUse]]:
-        return ((number, RingUse(queue.entries)) for number, queue in enumerate(self._queues) if queue.entries)
-
     def peaks(self) -> dict[str, tuple[int, int]]:
         """The most tasks and heap bytes that each ring must hold at once however fast the kernels are, and its size."""
         found = {}
-        for number, ring in self._used():
+        for number, ring in ((n, RingUse(queue.entries)) for n, queue in enumerate(self._queues) if queue.entries):
             found[f"ring {number} tasks"] = int(ring.live(1).max()), self.sizes.task_window[number]
             if ring.heap.any():
                 found[f"ring {number} heap bytes"] = int(ring.live(ring.heap).max()), self.sizes.heap[number]
@@ -134,8 +131,9 @@ class Rings:
 
     def findings(self, records: int, entry: Loc) -> Iterator[Finding]:
         yield from self.sizes.findings
-        for number, ring in self._used():
-            yield from self._exhausted(number, ring)
+        for number, queue in enumerate(self._queues):
+            if queue.entries and not self._holds_all_at_once(number, queue.entries):
+                yield from self._exhausted(number, RingUse(queue.entries))
         if not self.whole_graph:
             return
         if records > WRITER_RECORDS:
@@ -144,6 +142,15 @@ class Rings:
                 "ring.writer-records", message, cure="No setting raises that: use a manual scope, or fewer tasks"
             )
         yield from self._overflowing(entry)
+
+    def _holds_all_at_once(self, number: int, entries: list[Any]) -> bool:
+        """Then it cannot run out, whatever is live."""
+        sizes, most_edges = self.sizes, GRAPH_FAN_IN if self.whole_graph else self.sizes.dep_pool[number]
+        return (
+            len(entries) // 4 < sizes.task_window[number]
+            and sum(entries[::4]) <= sizes.heap[number]
+            and sum(entries[1::4]) <= most_edges
+        )
 
     def _overflowing(self, entry: Loc) -> Iterator[Finding]:
         """The tasks that wait for none are all queued before the first one runs. For the others it is up to timing."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from harness.core.pool import ThreadPool
 
 T = TypeVar("T")
 
+_SHARED_OUT = 32768  # Torch works on so many elements in one thread anyway.
 _MOST = 8  # With more, they would mostly wait for the interpreter's lock.
 
 
@@ -61,8 +63,10 @@ def _libraries(api: str) -> Any:
     return _libraries("").select(user_api=api) if api else ThreadpoolController()
 
 
-def one_torch_thread() -> AbstractContextManager[object]:
-    """For torch calls of this thread. After each, OpenMP's other threads would spin on the cores that a run needs."""
+def one_torch_thread(size: float = math.inf) -> AbstractContextManager[object]:
+    """For this thread's torch calls on `size` elements. After each, OpenMP's threads would spin on a run's cores."""
+    if size <= _SHARED_OUT:
+        return nullcontext()
     limit: AbstractContextManager[object] = _libraries("openmp").limit(limits=1)
     return limit
 

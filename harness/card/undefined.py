@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from harness.card.cells import Cells
+from harness.card.cells import Cells, Grid
 from harness.card.values import LAST_STORE_ID, ORIGIN_BITS, SOURCE_MASK, Data, repeated, unbroadcast
 from harness.core.finding import Fault, Finding
 from harness.core.ranges import show_ranges
@@ -54,14 +54,25 @@ class Origins:
 
 
 class OriginMap:
-    """The origins of a buffer that is partly undefined. Windows are given as `Cells` takes them."""
+    """The origins of a buffer that is partly undefined. Windows are given as `Cells` takes them.
 
-    __slots__ = ("_cells", "last_defined", "undefined_bytes")
+    A buffer is often filled tile by tile before anything reads it. Until then, only the starts of those tiles are kept.
+    """
+
+    __slots__ = ("_grid", "_is_new", "_kept", "last_defined", "undefined_bytes")
 
     def __init__(self, size: int, origin: int) -> None:
-        self._cells = Cells(size, origin)
+        self._kept, self._is_new = Cells(size, origin), bool(origin)
+        self._grid: Grid | None = None  # Has the tiles that are defined, and that `_kept` does not yet show.
         self.undefined_bytes = size if origin else 0
         self.last_defined: Data | None = None  # A window that is often stored again at once.
+
+    @property
+    def _cells(self) -> Cells:
+        grid, self._grid, self._is_new = self._grid, None, False
+        if grid and grid.touched:
+            self._kept.fill_each(np.array([*grid.touched]), grid.tile, 0)
+        return self._kept
 
     def get(self, start: int, data: Data) -> Data | None:
         """The origin of each element, or None if all are defined. It is not to be written: it may repeat its items."""
@@ -82,7 +93,14 @@ class OriginMap:
         return not np.count_nonzero(self._cells.under_each(starts, data))
 
     def define(self, start: int, data: Data) -> None:
-        cells, self.last_defined = self._cells.under(start, data), data
+        self.last_defined = data
+        if self._is_new:
+            grid = self._grid = self._grid or Grid(data)
+            if grid.has_tile(start, data):
+                self.undefined_bytes -= data.nbytes * (start not in grid.touched)
+                grid.touched.add(start)
+                return
+        cells = self._cells.under(start, data)
         self.undefined_bytes -= int(np.count_nonzero(cells)) * self._cells.grain
         cells.fill(0)
 
@@ -113,7 +131,7 @@ def distinct(origins: Data) -> list[int]:
     """In rising order, without 0. Only the first of each run is sorted, as a tensor may be huge."""
     flat = unbroadcast(origins).reshape(-1)
     firsts = np.concatenate([flat[:1], flat[1:][flat[1:] != flat[:-1]]])
-    return [origin for origin in np.unique(firsts).tolist() if origin]
+    return sorted(set(firsts.tolist()) - {0})
 
 
 def finding(table: Origins, name: str, origin: int, mask: Data) -> Finding:

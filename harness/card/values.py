@@ -107,6 +107,10 @@ class Overlay(Partial):
     def __reduce__(self) -> tuple[Any, ...]:
         return Partial, (self.data, self.valid, self.undef)
 
+    @property
+    def is_put_together(self) -> bool:
+        return self._under is None
+
     def _put_together(self) -> None:
         tile: Partial = self
         patches = []
@@ -147,6 +151,7 @@ class Poison(Tracked):
 TileValue = Data | Partial
 
 _ALL, _FIRST = slice(None), slice(1)
+_COPIED_AT_ONCE = 32 << 10  # In bytes. To copy such a tile takes less time than to keep an `Overlay` of it.
 
 
 def corner(extents: Sequence[int]) -> tuple[slice, ...]:
@@ -237,6 +242,11 @@ def settle(data: Data, valid: Extents, undef: Data) -> TileValue:
     return data if valid == data.shape and not np.count_nonzero(unbroadcast(undef)) else Partial(data, valid, undef)
 
 
+def settled(tile: TileValue) -> TileValue:
+    """An `Overlay` in its cheapest form. Any other tile stays as it is."""
+    return settle(tile.data, tile.valid, tile.undef) if type(tile) is Overlay else tile
+
+
 def _origins_around(undef: Data, valid: Extents, shape: Extents, origin: int) -> Data:
     by_rows = valid[-1] == shape[-1] and undef.shape[-1] == 1
     origins = np.full((*shape[:-1], 1) if by_rows else shape, origin, np.int32)
@@ -264,8 +274,13 @@ def embed(data: Data, undef: Data | int, shape: Extents, origin: int) -> TileVal
     return Partial(whole, valid, _origins_around(undef, valid, shape, origin))
 
 
-def paste(target: TileValue, shape: Extents, source: TileValue, at: Extents) -> Partial:
+def paste(target: TileValue, shape: Extents, source: TileValue, at: Extents) -> TileValue:
     """`target`, of this `shape`, with the valid region of `source` written at `at`."""
+    target = settled(target) if type(target) is Overlay and target.is_put_together else target
+    if isinstance(target, np.ndarray) and isinstance(source, np.ndarray) and target.nbytes <= _COPIED_AT_ONCE:
+        whole = target.copy()
+        whole[checked_box("the target tile", at, source.shape, shape)] = source
+        return whole
     target = track(target)
     data, undef = source.corner() if isinstance(source, Partial) else (source, 0)
     where, valid = checked_box("the target tile", at, data.shape, shape), target.valid
@@ -319,7 +334,7 @@ def either(plain: Callable[..., Any], tracked: Callable[..., Any]) -> Callable[.
     """The meaning of an op: `plain` when no input is tracked, and otherwise `tracked`, with its tiles as `Partial`."""
 
     def run(*inputs: Any) -> Any:
-        values = [settle(each.data, each.valid, each.undef) if type(each) is Overlay else each for each in inputs]
+        values = list(map(settled, inputs))
         for value in values:
             if isinstance(value, Tracked):
                 return tracked(*[track(each) if isinstance(each, np.ndarray) else each for each in values])

@@ -87,7 +87,11 @@ def resolve_rings(config: RingSettings) -> RingSizes:
     resolved, findings = [], []
     for key, rule in RING_RULES.items():
         variable, ambient = RING_VARIABLES[key], per_ring(key, None)
-        if (text := os.environ.get(variable)) and version.does("no-ring-variables"):
+        text, setting = os.environ.get(variable), getattr(config, key)
+        if not text and setting is None:
+            resolved.append((rule.default,) * RING_COUNT)
+            continue
+        if text and version.does("no-ring-variables"):
             problem, cure = f"{variable}={text} is ignored", f"Set `{key}`. {version.note('no-ring-variables')}"
             findings.append(Finding("ring.variable-ignored", "warning", problem, cure=cure))
         elif text:
@@ -95,7 +99,7 @@ def resolve_rings(config: RingSettings) -> RingSizes:
                 ambient = _from_variable(key, text, one_ring)
             except ValueError as error:
                 findings.append(Finding("ring.variable-ignored", "warning", f"{variable}={text} is ignored: {error}"))
-        own = per_ring(key, getattr(config, key))
+        own = per_ring(key, setting)
         sizes = tuple(first or second or rule.default for first, second in zip(own, ambient, strict=True))
         resolved.append(sizes[:1] * RING_COUNT if one_ring else sizes)
     task_window, heap, dep_pool = resolved

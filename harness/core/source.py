@@ -47,7 +47,7 @@ def is_ours(file: str) -> bool:
 
 def is_users(file: str) -> bool:
     """A package may be installed in another environment that this one builds on."""
-    return not file.startswith((*_OURS, *_LIBRARIES)) and "/site-packages/" not in file
+    return not (file.startswith(_OURS) or file.startswith(_LIBRARIES)) and "/site-packages/" not in file
 
 
 def user_place(frames: Iterable[tuple[FrameType, int]]) -> Place:
@@ -63,7 +63,10 @@ def user_place(frames: Iterable[tuple[FrameType, int]]) -> Place:
 
 
 def caller_place() -> Place:
-    return user_place(traceback.walk_stack(sys._getframe(1)))
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(_OURS):  # To find the line of each would take longer.
+        frame = frame.f_back
+    return user_place(traceback.walk_stack(frame)) if frame else (None, None)
 
 
 def definition_place(function: object) -> Place:

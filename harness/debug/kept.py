@@ -57,12 +57,14 @@ class KeptTensors(dict[str, Tensor]):
         self._loans: dict[str, _Loan] = {}
         self._step = 1 if size <= MAX_COPIED_BYTES else _SAMPLED
         if size <= MAX_COPIED_BYTES:
-            copied = [name for name, x in tensors.items() if name in copied or not (is_watched and _may_borrow(x))]
+            counted = read if is_watched else tensors
+            copied = [name for name in counted if name in copied or not (is_watched and _may_borrow(tensors[name]))]
         self._room = MAX_COPIED_BYTES - sum(tensors[name].nbytes for name in copied)
         if size > MAX_BYTES or self._room < 0:
             return
-        with one_torch_thread():
-            self.update((name, x.detach().clone() if name in copied else x.detach()) for name, x in tensors.items())
+        self.update((name, x.detach()) for name, x in tensors.items())
+        with one_torch_thread(max((self[name].numel() for name in copied), default=0)):
+            self.update((name, self[name].clone()) for name in copied)
         _VIEWED_BY_US.update(
             x.untyped_storage() for name, x in tensors.items() if name not in copied and _may_borrow(x)
         )

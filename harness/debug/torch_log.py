@@ -133,7 +133,7 @@ class TorchLog:
 
     def mark(self, tensors: Iterable[Tensor]) -> tuple[int, list[int]]:
         """For `golden`: how many calls there have been, and the numbers of a kernel's arguments."""
-        return len(self._calls), [self._numbers[x] for x in tensors if x in self._numbers]
+        return len(self._calls), [*filter(None, map(self._numbers.get, tensors))]
 
     def _add(self, tensor: Tensor) -> int:
         self._count += 1

@@ -29,6 +29,7 @@ from harness.card.values import (
     inline,
     paste,
     settle,
+    settled,
     track,
 )
 from harness.core import accepted
@@ -143,6 +144,14 @@ def fetch(
     origin = site.origin(f"{site.name} does not fill what is outside its valid region")
     beyond = site.origin(f"{site.name} reads past the end of its tensor")
 
+    def of_matrix(machine: Machine, view: View, at: Extents, wanted: None) -> TileValue:
+        """Most loads are of an input, and need no view of their own."""
+        if view.buffer.history is None and view.valid is None and not machine.on_access:
+            (row, column), (height, width) = at, view.data.shape
+            if 0 <= row <= height - shape[0] and 0 <= column <= width - shape[1]:
+                return view.data[row : row + shape[0], column : column + shape[1]]
+        return run(machine, view, at, wanted)
+
     def run(machine: Machine, view: View, at: Extents, wanted: Extents | None) -> TileValue:
         valid = shape if wanted is None or wanted == shape else check_valid(wanted, shape)
         try:
@@ -166,10 +175,11 @@ def fetch(
         return corners if corners is NotImplemented else Padded(corners, shape, origin)
 
     type = site.tile(tensor.type.dtype, shape, space)
-    plan = Plan(type, run, [tensor, offsets, valid_shape], machine=True, reads=[tensor])
+    is_matrix = len(shape) == 2 and valid_shape is None
+    plan = Plan(type, of_matrix if is_matrix else run, [tensor, offsets, valid_shape], machine=True, reads=[tensor])
     if _may_be_whole(tensor, offsets, shape):
         is_whole = _is_whole(0, shape) + f" and {{2}} == {shape}" * (valid_shape is not None)
-        plan.run = inline(run, f"{{0}}.read(m, {{site}}) if {is_whole} else {{call}}", site=site)
+        plan.run = inline(plan.run, f"{{0}}.read(m, {{site}}) if {is_whole} else {{call}}", site=site)
     plan.run = batched(plan.run, for_batch)
     return plan
 
@@ -380,7 +390,7 @@ def assemble(
             part = Partial(part.data.reshape(led), lead(part.valid), part.undef.reshape(led))
         pasted = paste(whole, shape, part, at)
         # An accumulator may yet be changed in place, so the patch cannot wait.
-        return settle(pasted.data, pasted.valid, pasted.undef) if accumulates else pasted
+        return settled(pasted) if accumulates else pasted
 
     meaning = batched(run, pasting) if same_rank else run
     return Plan(target.type, meaning, [target, tile, offset], alias=target, rounds=rounds)

@@ -26,6 +26,7 @@ from harness.card.values import (
     corner,
     inline,
     settle,
+    settled,
     track,
     unbroadcast,
 )
@@ -169,7 +170,7 @@ def _window(site: Site, tile: Tile, shape: Shape, offset: Offsets, valid_shape: 
 
     def run(value: TileValue, at: Extents, wanted: Extents | None) -> TileValue:
         where = checked_box("the tile", at, shape, tile.type.shape)
-        if wanted is None and not isinstance(value, Partial):
+        if wanted is None and not isinstance(value := settled(value), Partial):
             return value[where]
         value, wanted = track(value), check_valid(wanted or shape, shape)
         valid = tuple(max(0, min(w, v - o)) for w, v, o in zip(wanted, value.valid, at, strict=True))

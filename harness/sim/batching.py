@@ -21,18 +21,15 @@ from harness.card.speculation import PendingArray, Speculation, Unbatchable
 from harness.ir import nodes
 from harness.ir.enums import FunctionType
 from harness.ir.nodes import Body, Function, Stmt, Var
-from harness.ir.op import Unit
-from harness.ir.types import TensorType, TileType
+from harness.ir.types import TensorType
 from harness.ir.walk import BODIES, bodies, defined_in, trip_count
 from harness.sim import lockstep
-from harness.sim.lockstep import BatchFrame, Code
+from harness.sim.lockstep import MOST, BatchFrame, Code
 
 FEWEST = 4  # Iterations in a batch.
-_MOST = 256
 _TRIPS = 8  # Are assumed of an inner loop whose bounds are not constants.
-_BATCH_COST = 150  # Microseconds, to begin and to commit it.
-_STACK_BYTES = 1 << 20  # The largest stack of tiles. A larger one would fall out of the processor's caches.
-_PRODUCT_BYTES = 4 << 20  # A product's result is used soon after it is made.
+_BATCH_COST = 400  # Microseconds, to begin and to commit it.
+_TASK_COST = 10  # What each iteration loses on a launch, as the commit submits tasks and logs their stores in turn.
 
 
 class Summary(NamedTuple):
@@ -49,7 +46,6 @@ _NESTING = frozenset((*BODIES, nodes.Call, nodes.Allocate, nodes.Dispatch))  # T
 
 class LoweredCode(Code, Protocol):
     names: dict[Var, str]
-    stateful: set[nodes.Apply]
     summaries: dict[Function, Summary]
 
     def is_plain_call(self, launch: nodes.Launch) -> bool: ...
@@ -57,18 +53,14 @@ class LoweredCode(Code, Protocol):
 
 def _summary(code: LoweredCode, body: Body, written: set[Any]) -> Summary:
     """`written` gets the tensors that it stores to. A batch holds its stores back, so it cannot load them again."""
-    cost, saved, most = 0.0, 0.0, _MOST
+    cost, saved, most, op_of = 0.0, 0.0, MOST, code.ops.get
     for stmt in body:
-        if op := code.ops.get(stmt):
-            effects, unit, made = op.stmt.effects, op.stmt.op.unit, op.result and op.result.type
-            cost, saved = cost + op.cost, saved + op.saves * bool(op.form)
-            if effects.waits or stmt in code.stateful or (op.machine and unit is Unit.CONTROL and not op.stmt.results):
+        if op := op_of(stmt):
+            cost, saved, most = cost + op.cost, saved + op.saves if op.form else saved, min(most, op.most)
+            if not most or (op.only_reads and not written.isdisjoint(op.stmt.effects.reads)):
                 return _NO_BATCH
-            if op.only_reads and not written.isdisjoint(effects.reads):
-                return _NO_BATCH
-            written.update(effects.writes)
-            if type(made) is TileType and unit is not Unit.MEMORY and Var in map(type, op.inputs):
-                most = min(most, (_PRODUCT_BYTES if unit is Unit.CUBE else _STACK_BYTES) // made.nbytes)
+            if op.machine:
+                written.update(op.stmt.effects.writes)
         elif type(stmt) not in _NESTING:
             continue
         elif not _can_run(code, stmt):
@@ -77,6 +69,7 @@ def _summary(code: LoweredCode, body: Body, written: set[Any]) -> Summary:
             times = (trip_count(stmt) or _TRIPS) if type(stmt) is nodes.For else 1
             for inner in _inner_summaries(code, stmt, written):
                 cost, saved, most = cost + times * inner.cost, saved + times * inner.saved, min(most, inner.most)
+            saved -= _TASK_COST * (type(stmt) is nodes.Launch)
             if not most:
                 return _NO_BATCH
     return Summary(cost, saved, most)
@@ -130,19 +123,22 @@ class BatchedBody:
         return [var for var in known if lines[var][0] < start or lines[var][1] >= stop]
 
     @cached_property
-    def _sizes(self) -> tuple[int, int]:
-        """The fewest iterations for which a batch is quicker, and the most that it takes. Both are 0 if it cannot."""
-        cost, saved, most = _summary(self.code, self.loop.body if self.loop else self.function.body, set())
-        if saved <= 0 < lockstep.COST_FACTOR or not most:
-            return 0, 0
-        return max(FEWEST, math.ceil(lockstep.COST_FACTOR * (_BATCH_COST + cost) / (saved or 1))), most
+    def _summary(self) -> Summary:
+        return _summary(self.code, self.loop.body if self.loop else self.function.body, set())
+
+    @cached_property
+    def fewest(self) -> float:
+        """The iterations from which a batch is quicker. Infinite if none is."""
+        cost, saved, most = self._summary
+        fewest = max(FEWEST, lockstep.COST_FACTOR * (_BATCH_COST + cost) / (saved or 1))
+        return math.inf if saved <= 0 < lockstep.COST_FACTOR or fewest > most else fewest
 
     def iterations(self, machine: Machine, steps: range, variables: dict[str, Any], loops: Loops) -> Iterator[int]:
         """Runs what it can of the loop in batches, and gives the indices that are left.
 
         `variables` are its locals. The `arrays` among them are replaced.
         """
-        if not 0 < self._sizes[0] <= min(len(steps), self._sizes[1]) or self in machine.unbatchable:
+        if len(steps) < self.fewest or self in machine.unbatchable:
             return iter(steps)
         if any(not isinstance(var.type, TensorType) for var in self._carried):
             machine.unbatchable.add(self)
@@ -188,12 +184,11 @@ class BatchedBody:
         return self._left_over(machine, range(count), run)
 
     def _left_over(self, machine: Machine, steps: range, run: Callable[[range], Speculation]) -> Iterator[int]:
-        fewest, most = self._sizes
         may_batch = machine.batches and machine.races is machine.detector
-        while may_batch and self not in machine.unbatchable and 0 < fewest <= min(len(steps), most):
+        while may_batch and self not in machine.unbatchable and FEWEST <= len(steps) >= self.fewest:
             if time.monotonic() > machine.deadline:
                 break
-            size = -(-len(steps) // -(-len(steps) // most))  # So that the last batch is as large as the others.
+            size = -(-len(steps) // -(-len(steps) // self._summary.most))  # The last is as large as the others.
             try:
                 speculation = run(steps[:size])
                 speculation.check()

@@ -31,9 +31,13 @@ from harness.ir.types import TileType
 
 _VARYING = frozenset((Varying, Indices, Lazy, Padded, Partials, Patched, Windows, Accumulators, PendingArray))
 
+MOST = 256  # Iterations in a batch.
+_STACK_BYTES = 1 << 20  # The largest stack of tiles. A larger one would fall out of the processor's caches.
+_PRODUCT_BYTES = 4 << 20  # A product's result is used soon after it is made.
+
 # Rough times in microseconds, which decide only whether a batch is tried and kept on with.
 COST_FACTOR = 1.0  # Of all that a batch costs. With 0, whatever can be batched is.
-_SPLIT_COST, _GREATEST_LOSS = 80, 1500
+_SPLIT_COST, _GREATEST_LOSS = 80, 1000
 _ITEM_COST = 0.5  # What each iteration pays, on top of the plain cost, for an op that has no batched form.
 _TURNS = 8  # After each so many, a loop's loss is projected to its end.
 
@@ -43,23 +47,35 @@ def _times(stmt: nodes.Apply) -> tuple[float, float]:
     types = (each.type for each in (*stmt.inputs, *stmt.results) if type(each) is Var)
     unit, tiles = stmt.op.unit, [each for each in types if type(each) is TileType]
     size = tiles[-1].nbytes if tiles else 0
-    if unit is Unit.CUBE and len(tiles) > 1:  # Most is saved on a large right operand, which joins a chain.
-        return (25, 5 + math.prod(tiles[1].shape) / 4096) if tiles[1].nbytes > LARGEST_GATHERED else (70, 5)
+    if unit is Unit.CUBE and len(tiles) > 1:  # Most is saved on converting a large right operand, in a chain.
+        converted = math.prod(tiles[1].shape) * (tiles[1].dtype is not DataType.FP32)
+        return (25, 5 + converted / 4096) if tiles[1].nbytes > LARGEST_GATHERED else (70, 5)
     if unit is Unit.SCALAR:
         return (12, 1.5) if stmt.effects.machine else (3, 0.15)
     if stmt.effects.writes:
-        return 40, 14  # The plain one is checked for races on its own.
+        return 40, 10 - size / 16384  # The plain one is checked for races on its own.
     if stmt.effects.machine:
-        return 12, 5 - (size / 4096 if size <= LARGEST_GATHERED else 0)  # A batch copies a small tile once more.
-    return 5, 1.5 - (0 if unit is Unit.MEMORY else min(size / 8192, 3))  # A stack falls out of the nearest cache.
+        return 12, 3 - (size / 4096 if size <= LARGEST_GATHERED else 0)  # A batch copies a small tile once more.
+    return 5, 1.5 - (0 if unit is Unit.MEMORY else size / 8192)  # A stack falls out of the nearest cache.
+
+
+def _most(stmt: nodes.Apply) -> int:
+    """The iterations that a batch with this op may have. 0 if it must run in its turn."""
+    unit, effects = stmt.op.unit, stmt.effects
+    if effects.waits or (effects.machine and unit is Unit.CONTROL and not stmt.results):
+        return 0
+    made = stmt.results[0].type if len(stmt.results) == 1 else None
+    if type(made) is TileType and unit is not Unit.MEMORY and Var in map(type, stmt.inputs):
+        return (_PRODUCT_BYTES if unit is Unit.CUBE else _STACK_BYTES) // made.nbytes
+    return MOST
 
 
 class BatchedOp:
     """A call of an op, with all that a batch asks of it."""
 
-    __slots__ = ("cost", "form", "general", "inputs", "machine", "only_reads", "result", "saves", "stmt")
+    __slots__ = ("cost", "form", "general", "inputs", "machine", "most", "only_reads", "result", "saves", "stmt")
 
-    def __init__(self, stmt: nodes.Apply, meaning: Callable[..., Any]) -> None:
+    def __init__(self, stmt: nodes.Apply, meaning: Callable[..., Any], is_stateful: bool) -> None:
         self.stmt, self.inputs, self.machine = stmt, stmt.inputs, stmt.effects.machine
         self.general, self.form = (
             (meaning.general, meaning.batched) if isinstance(meaning, Shortcut) else (meaning, None)
@@ -67,6 +83,7 @@ class BatchedOp:
         self.only_reads = bool(stmt.effects.reads) and not stmt.effects.writes
         self.result = stmt.results[0] if len(stmt.results) == 1 else None
         self.cost, self.saves = _times(stmt)
+        self.most = 0 if is_stateful else _most(stmt)
 
 
 class Code(Protocol):
@@ -204,10 +221,14 @@ class BatchFrame(dict[Any, Any]):
 
     def _unequal_loops(self, loop: nodes.For, ranges: list[range], depth: int) -> None:
         """All iterations of the batch go round together while they can, and then those with longer loops go on."""
-        shortest = min(map(len, ranges))
+        speculation, lengths = self._speculation, [*map(len, ranges)]
+        shortest, spent, saved = min(lengths), speculation.spent, speculation.saved
         for turn in range(shortest):
             if self.iterate(loop, varying([each[turn] for each in ranges]), depth) not in (None, nodes.Continue):
                 raise Unbatchable
+            if not turn:  # Each later turn costs as much, however few iterations are left in it.
+                spent, saved = speculation.spent - spent, (speculation.saved - saved) / self._size
+                self._give_up_at(spent * (max(lengths) - 1) - saved * (sum(lengths) - self._size))
         if longer := [each[shortest:] for each in ranges if len(each) > shortest]:
             goes_on = np.array([len(each) > shortest for each in ranges])
             self._split(goes_on, lambda frame: frame._unequal_loops(loop, longer, depth), lambda _: None)

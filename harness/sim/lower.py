@@ -142,6 +142,7 @@ class Lowered:
     """`entry(machine, *arguments)` runs the program."""
 
     has_state = False  # Whether some meanings must be called for every execution of their op, and in its turn.
+    multiplies = False  # Whether it has a product of matrices.
 
     def __init__(self, program: Program, lowering: Lowering, deadline: Deadline = NEVER) -> None:
         self.program, self.origins, self._deadline = program, Origins(lowering.cleared), deadline
@@ -339,11 +340,12 @@ class Lowered:
             assigned = () if place.in_kernel else defined_in(loop.body)
             arrays = [var for var in assigned if _is_task_array(var) and var in self._mentions]
             region = BatchedBody(self, place.function, loop, place.depth, arrays)
-            batches, loops = f"{self._constant(region)}.iterations", "m.loops" if place.in_kernel else place.indices
+            name, loops = self._constant(region), "m.loops" if place.in_kernel else place.indices
             if arrays:
-                yield f"held = {{**locals()}}; r = {batches}(m, {steps}, held, {loops})"
+                yield f"held = {{**locals()}}; r = {name}.iterations(m, {steps}, held, {loops})"
                 yield "".join(f"{self._value(var)} = held[{self._value(var)!r}]; " for var in arrays) + "del held"
-            steps = "r" if arrays else f"r if len(r := {steps}) < {FEWEST} else {batches}(m, r, locals(), {loops})"
+            is_long = f"{FEWEST} <= len(r := {steps}) >= {name}.fewest"
+            steps = "r" if arrays else f"{name}.iterations(m, r, locals(), {loops}) if {is_long} else r"
         start = len(self._lines)
         yield f"for {self._value(loop.index)} in ({steps}):"
         yield " if now() > m.deadline: m.expire()"
@@ -382,8 +384,9 @@ class Lowered:
             run = self.meaning(stmt, plan)
         except Fault as fault:
             raise CaseError([stmt.loc.finding(fault.code, fault.problem, **fault.details)]) from None
+        self.multiplies = self.multiplies or stmt.op.unit is Unit.CUBE
         if self.batches:
-            self.ops[stmt] = BatchedOp(stmt, run)
+            self.ops[stmt] = BatchedOp(stmt, run, stmt in self.stateful)
         general = self._constant(run.general if isinstance(run, Shortcut) else run)
         arguments = f"{'m, ' * stmt.effects.machine}{self._values(stmt.inputs)}"
         call = f"{general}({arguments})"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -183,7 +183,7 @@ def _machine(program: Program, options: RunOptions) -> Machine:
 def _to_its_end(lowered: Lowered, machine: Machine, values: Sequence[Any]) -> tuple[Any, list[Finding], int]:
     """What the entry returns. Or else why the run stopped, and the origin of the undefined memory that stopped it."""
     try:
-        with np.errstate(all="ignore"), one_blas_thread():
+        with np.errstate(all="ignore"), one_blas_thread() if lowered.multiplies else nullcontext():
             returned = lowered.entry(machine, *values)
             machine.finish()
     except Fault as fault:

@@ -15,7 +15,7 @@ from harness.card.ranks.host import Session
 from harness.card.threads import one_torch_thread
 from harness.card.undefined import UndefinedSource
 from harness.core.config import RunConfig, session_config
-from harness.core.dtypes import DataType, raw_bytes
+from harness.core.dtypes import DataType
 from harness.core.engine import Execution
 from harness.core.finding import Finding
 from harness.core.source import caller_place
@@ -138,7 +138,7 @@ def _spec(program: Program, param: Param, value: Any, fixed: Mapping[str, float]
             message = f"{program.name!r} was compiled for {name}={fixed[name]}, so a card would ignore {value}"
             raise refusal("signature.compiled-in-scalar", message, f"Compile it with {name}=pl.RUNTIME")
         return ScalarSpec(name, value)
-    if value.device.type != "cpu":
+    if not value.is_cpu:
         raise BadTensor(f"the argument {name!r} is on {value.device}: pass a CPU tensor")
     if not value.is_contiguous():
         raise BadTensor(f"the argument {name!r} is not contiguous, which the real runtime refuses: use .contiguous()")
@@ -166,10 +166,10 @@ def _why_undefined(execution: Execution, on_card: Mapping[str, DeviceTensor]) ->
 
 
 def _copy_back(tensor: torch.Tensor, output: torch.Tensor, undefined: torch.Tensor | None) -> None:
-    elements = raw_bytes(tensor).view(-1, tensor.itemsize)  # A view, as the tensor is contiguous.
-    with one_torch_thread():
-        elements.copy_(raw_bytes(output).view_as(elements))
+    integer = _INTEGERS[tensor.itemsize]  # Torch cannot copy or fill every dtype.
+    words = tensor.detach().view(integer)
+    with one_torch_thread(tensor.numel()):
+        words.copy_(output.view(integer))
         if undefined is not None:
-            words = elements.view(_INTEGERS[tensor.itemsize]).view(-1)
             poison = bytes([0xFF if tensor.is_floating_point() else _POISON] * tensor.itemsize)
-            words.masked_fill_(undefined.reshape(-1), int.from_bytes(poison, "big", signed=True))
+            words.masked_fill_(undefined, int.from_bytes(poison, "big", signed=True))

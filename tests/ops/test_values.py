@@ -41,9 +41,9 @@ def test_a_patch_changes_no_earlier_tile_whenever_each_is_looked_at(seed):
 
 
 def test_a_tile_of_many_patches_can_be_copied():
-    tile = np.zeros(SHAPE)
+    tile = np.zeros(wide := (4, 2048))
     for step in range(2000):
-        tile = paste(tile, SHAPE, np.full((1, 6), step), (step % 4, 0))
+        tile = paste(tile, wide, np.full((1, 6), step), (step % 4, 0))
     assert copy.deepcopy(tile).data[:, 0].tolist() == [1996, 1997, 1998, 1999]
 
 

@@ -103,7 +103,7 @@ def int8_chain(values, is_turned, row="0", depth=2560, step=128):
     w = torch.tensor(values, dtype=torch.int8)[picks]
     int8._is_exact.cache_clear()
     with (
-        mock.patch.object(products, "_WORTH_A_THREAD", 0),
+        mock.patch.multiple(products, _WORTH_A_THREAD=0, _WORTH_INT8=0),
         mock.patch.object(int8, "int8_product", side_effect=int8.int8_product) as product,
     ):
         same_both_ways(f"{INT8_OPERANDS}, y: pl.Out[pl.Tensor[[64, 160], pl.INT32]]", body, {"a": w[:64], "w": w})
@@ -139,7 +139,7 @@ def test_int8_products_by_one_weight_are_made_as_one(column, calls, after):
         """
     outputs = "y: pl.Out[pl.Tensor[[48, 512], pl.INT32]], z: pl.InOut[pl.Tensor[[48, 512], pl.FP32]]"
     with (
-        mock.patch.object(products, "_WORTH_A_THREAD", 0),
+        mock.patch.multiple(products, _WORTH_A_THREAD=0, _WORTH_INT8=0),
         mock.patch.object(int8, "_is_exact", return_value=True),
         mock.patch.object(int8, "int8_product", side_effect=int8.int8_product) as product,
     ):
