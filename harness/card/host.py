@@ -5,9 +5,9 @@ torch is imported when a function is called, as importing a kernel must not impo
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -66,11 +66,15 @@ class Resident:
     data: Data
     undefined: Data | None  # True for each element that nothing has defined. None if there is no such element.
     source: UndefinedSource  # Where it was allocated.
+    memory: Hashable  # The same for two arguments that are one tensor.
 
-    def buffer(self, name: str, written: bool, table: Origins) -> Buffer:
+    def buffer(self, name: str, written: bool, table: Origins, dtype: np.dtype[Any]) -> Buffer:
+        """One that is `written` gets this `dtype`."""
         origin = table.number(*self.source) if self.undefined is not None and self.undefined.any() else 0
         # Loads take a buffer that is not writable to be wholly defined.
-        buffer = Buffer(name, self.data.copy() if written else self.data.view(), None, written or bool(origin))
+        with np.errstate(invalid="ignore"):  # Undefined memory may hold signalling NaNs.
+            data = self.data.astype(dtype) if written else self.data.view()
+        buffer = Buffer(name, data, None, written or bool(origin))
         buffer.data.flags.writeable = written
         if self.undefined is None or not origin:
             return buffer
@@ -82,14 +86,17 @@ class Resident:
         return buffer
 
 
-def resident_buffers(program: Program, arguments: Sequence[object], table: Origins) -> dict[Var, Buffer]:
+def resident_buffers(
+    program: Program, arguments: Sequence[object], table: Origins, element: Callable[[DataType], np.dtype[Any]]
+) -> dict[Var, Buffer]:
     """A buffer for each parameter that is given a `Resident`. One that is passed twice is one memory, as on a card."""
     sharers: dict[object, list[tuple[Var, Resident]]] = {}
     for param, each in zip(program.entry.params, arguments, strict=True):
         if isinstance(each, Resident):
-            sharers.setdefault((each.data.ctypes.data, each.data.shape, each.data.dtype), []).append((param.var, each))
+            sharers.setdefault(each.memory, []).append((param.var, each))
     buffers: dict[Var, Buffer] = {}
     for group in sharers.values():
         names, (first, resident) = [var for var, _ in group], group[0]
-        buffers |= dict.fromkeys(names, resident.buffer(first.name, not program.written.isdisjoint(names), table))
+        is_written = not program.written.isdisjoint(names)
+        buffers |= dict.fromkeys(names, resident.buffer(first.name, is_written, table, element(first.type.dtype)))
     return buffers

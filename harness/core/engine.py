@@ -73,6 +73,7 @@ class Execution:
     wide: WideKernel | None = None  # None if the engine cannot see inside the program.
     # Gives the later runs of `wide` and `explainer` a copy of an input, as the original is about to be written.
     replace_input: Callable[[str, torch.Tensor], None] | None = None
+    repeats: Callable[[], bool] | None = None  # Runs it again, and says whether the outputs get the same bits.
     # For a launch on a card: the same launch in the simulator, or None if that cannot run the program.
     simulate: Callable[[], Execution | None] | None = None
 

@@ -32,6 +32,7 @@ from harness.debug.torch_log import address_of
 from harness.verdict import check_logic
 
 MAX_CALLS = 64
+_CHANGED = "the inputs were changed after the call"
 
 # A tensor that is subtracted from an output was expected of it if one of these holds:
 _NEAR = 0.5  # It is within this share of its own norm.
@@ -56,6 +57,10 @@ class DirectCall:
         for name in self.inputs.before_write(address):
             assert self.execution and self.execution.replace_input
             self.execution.replace_input(name, self.inputs[name])
+
+    def repeats(self) -> bool:
+        assert self.execution and self.execution.repeats
+        return self.execution.repeats()
 
     def expected(self, name: str, *, surely: bool) -> Expectation | None:
         """The nearest tensor that an output was compared with. Another kernel's output is the last choice."""
@@ -159,15 +164,17 @@ class WatchedCalls:
         expected = {name: each.values.view(call.inputs[name].shape) for name, each in found.items() if each}
         why = too_large() if call.execution is None else "no tensor was seen compared with it"
         if expected and not call.inputs.are_unchanged:
-            expected, why = {}, "the inputs were changed after the call"
+            expected, why = {}, _CHANGED
         if expected and call.execution:
             try:
                 verdict = check_logic(call.execution, call.specs, call.inputs, expected)
             except CaseError:
                 expected, why = {}, "it was compared with values that its dtype cannot hold"
-            else:
-                self._findings += [self._with_suspect(call, x) if strict else x for x in verdict.findings]
-                self._notes += verdict.notes
+        if expected and verdict.findings and call.inputs.are_sampled and not call.repeats():
+            expected, why = {}, _CHANGED
+        if expected:
+            self._findings += [self._with_suspect(call, x) if strict else x for x in verdict.findings]
+            self._notes += verdict.notes
         for name in (spec.name for spec in call.specs if spec.is_output):
             if name in expected or (call.kernel, name) not in self._unchecked:
                 self._unchecked[call.kernel, name] = None if name in expected else why

@@ -2,7 +2,7 @@
 
 Most large inputs are weights, which nothing writes. So such an input is only *borrowed*, and is copied when the caller
 is about to write it (see `comparisons`). A write that is not seen coming is noticed afterwards, by torch's count of
-writes or by a checksum.
+writes or by a checksum. In a large call that only samples, so such a call is run again before it is blamed.
 """
 
 from __future__ import annotations
@@ -69,6 +69,11 @@ class KeptTensors(dict[str, Tensor]):
             x.untyped_storage() for name, x in tensors.items() if name not in copied and _may_borrow(x)
         )
         self._loans = {name: _Loan.of(self[name], self._step) for name in read if name not in copied}
+
+    @property
+    def are_sampled(self) -> bool:
+        """Whether a small write to them may have gone unnoticed."""
+        return self._step > 1
 
     @property
     def nbytes(self) -> int:

@@ -212,11 +212,20 @@ class Simulation:
         explainer = self._explainer(arguments, seconds, views, execution.wide)
         execution.explainer, execution.trace = explainer, explainer.trace
         execution.replace_input = partial(self._replace_input, arguments)
+        execution.repeats = partial(self._repeats, arguments, options, views)
         return execution
+
+    def _repeats(self, arguments: list[Any], options: RunOptions, views: dict[str, View]) -> bool:
+        try:
+            again = run_accepting(self.executable, arguments, options.for_rerun())
+        except CaseError:
+            return False
+        return not any(_differ(views[spec.name].data, view.data) for spec, view in self._outputs(again))
 
     def _replace_input(self, arguments: list[Any], name: str, copy: torch.Tensor) -> None:
         position = [spec.name for spec in self.specs].index(name)
-        arguments[position] = to_array(copy, self.program.entry.params[position].var.type.dtype)
+        data = to_array(copy, self.program.entry.params[position].var.type.dtype)
+        arguments[position] = replace(self.residents[name], data=data) if name in self.residents else data
 
     def _explainer(
         self, arguments: list[Any], seconds: float, views: dict[str, View], wide: WideLaunch

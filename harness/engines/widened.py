@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from harness.card.host import to_tensor
+from harness.card.host import Resident, to_tensor
 from harness.card.memory import View
 from harness.card.values import Data
 from harness.core.dtypes import DataType
@@ -196,6 +196,8 @@ class WideLaunch:
         if not widening.load or param.var not in self.executable.program.written:
             return given
         with np.errstate(invalid="ignore"):  # An output from `torch.empty` may hold signalling NaNs.
+            if isinstance(given, Resident):
+                return replace(given, data=widening.load(given.data))
             return widening.load(given)
 
 

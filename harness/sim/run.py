@@ -139,7 +139,7 @@ def run_lowered(lowered: Lowered, arguments: Sequence[Any], options: RunOptions)
     program = lowered.program
     machine = _machine(program, options)
     machine.rounded_sums = options.rounded_sums
-    on_card = resident_buffers(program, arguments, lowered.origins)
+    on_card = resident_buffers(program, arguments, lowered.origins, lowered.element)
     values = [_staged(lowered, on_card, *pair) for pair in zip(program.entry.params, arguments, strict=True)]
     for listener in options.listeners:
         listener.started(RunView(machine), program)

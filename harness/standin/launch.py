@@ -68,14 +68,15 @@ def launch(
     specs = [_spec(program, param, arguments[param.var.name], fixed) for param in program.entry.params]
     deliver(bind_arguments(program, specs), config)
     dtypes = {param.var.name: param.var.type.dtype for param in program.entry.params}
-    residents = {name: _resident(name, tensor, dtypes[name]) for name, tensor in on_card.items()}
     AT_LAUNCH.get()(config.platform)
+    watched = recent.watch() if (recent := RECENT_CALLS.get()) else None
+    kept = _to_keep(program, arguments, on_card, watched) if watched else None
+    before = {**arguments, **(kept or {})}
+    residents = {name: _resident(name, x, before[name], dtypes[name]) for name, x in on_card.items()}
     simulation = Simulation(
         executable, specs, [], RunOptions(config=config, session=session or Session()), (), residents
     )
-    watched = recent.watch() if (recent := RECENT_CALLS.get()) else None
-    kept = _to_keep(program, arguments, watched) if watched else None
-    execution = simulation.execute({**arguments, **(kept or {})})
+    execution = simulation.execute(before)
     fresh = [spec for index, spec in enumerate(specs) if index in allocated and isinstance(spec, TensorSpec)]
     stale = stale_outputs(fresh, arguments, {}, execution, partial(simulation.execute, purpose="rerun"))
     deliver([*execution.findings, *_why_undefined(execution, on_card), *stale], config)
@@ -100,12 +101,13 @@ def check_calls(recent: RecentCalls) -> list[str]:
     return notes
 
 
-def _to_keep(program: Program, arguments: Mapping[str, Any], watched: calls.WatchedCalls) -> KeptTensors:
+def _to_keep(
+    program: Program, arguments: Mapping[str, Any], on_card: Collection[str], watched: calls.WatchedCalls
+) -> KeptTensors:
     tensors = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
-    params = (param for param in program.entry.params if param.var.name in tensors)
-    read = [
-        each.var.name for each in params if each.direction is not ParamDirection.Out or each.var not in program.written
-    ]
+    params = program.entry.params
+    filled = {each.var.name for each in params if each.direction is ParamDirection.Out and each.var in program.written}
+    read = [name for name in tensors if name not in filled or name in on_card]
     written = [var.name for var in program.written]
     for name in written:
         watched.before_write(tensors[name])
@@ -123,10 +125,12 @@ def _check_owner(name: str, tensor: DeviceTensor, config: RunConfig) -> None:
         raise BadTensor(f"the DeviceTensor {name!r} is not a live allocation owned by this worker, but by another")
 
 
-def _resident(name: str, tensor: DeviceTensor, dtype: DataType) -> Resident:
+def _resident(name: str, tensor: DeviceTensor, contents: torch.Tensor, dtype: DataType) -> Resident:
+    """`contents` are as they were kept, since a later run of this call must not see what the call has stored."""
     undefined, (file, line) = tensor.undefined(name), tensor.allocation(name).place
     source = UndefinedSource(Loc(file or "<unknown>", line or 0), "memory is allocated on the card, and not cleared")
-    return Resident(to_array(tensor.contents(name), dtype), None if undefined is None else undefined.numpy(), source)
+    memory = tensor.contents(name).data_ptr(), tensor.shape, dtype
+    return Resident(to_array(contents, dtype), None if undefined is None else undefined.numpy(), source, memory)
 
 
 def _spec(program: Program, param: Param, value: Any, fixed: Mapping[str, float]) -> TensorSpec | ScalarSpec:

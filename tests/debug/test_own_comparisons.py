@@ -7,10 +7,12 @@ import warnings
 from unittest import mock
 
 import numpy as np
+import pypto.language as pl
 import pytest
 import torch
 import torch.nn.functional as F
 from debugkit import MODES_SEE_INDEXING, noise
+from pypto.runtime import ChipWorker
 
 from harness.core.finding import CaseError
 from harness.core.torch_private import without_function_modes
@@ -287,3 +289,38 @@ def test_a_later_call_may_write_the_input(model):
 def test_a_write_that_is_not_seen_coming_gives_a_note_and_no_false_alarm(model, before, after):
     warned, notes, _ = borrowing(model, RIGHT, after, before)
     assert not warned and "the inputs were changed after the call" in notes[0]
+
+
+def test_a_large_call_is_blamed_only_if_it_gives_the_same_results_again(model):
+    with mock.patch.object(kept, "MAX_COPIED_BYTES", 1024):
+        assert len(borrowing(model, WRONG, lambda _: None)[0]) == 1
+        warned, notes, _ = borrowing(model, WRONG, lambda at: ctypes.memset(at + 5000, 0, 2), lambda x: x.data_ptr())
+    assert not warned and "the inputs were changed after the call" in notes[0]
+
+
+@pl.jit
+def accumulate(x: pl.Tensor, total: pl.InOut[pl.Tensor], y: pl.Out[pl.Tensor], gain: pl.Scalar[pl.FP32]):
+    with pl.at(level=pl.Level.CORE_GROUP):
+        both = pl.add(pl.cast(total[:, :], pl.FP32), x[:, :])
+        total[:] = pl.cast(both, pl.BF16)
+        y[:] = pl.mul(both, gain)
+    return y
+
+
+@pytest.mark.parametrize(("gain", "count"), [(1.0, 0), (1.02, 1)])
+@pytest.mark.parametrize("later_calls", [0, 1])
+def test_a_call_is_judged_on_what_a_device_tensor_held_before_it(gain, count, later_calls):
+    dtype = torch.bfloat16
+
+    def script():
+        x, y = noise(16, 256), torch.empty(16, 256)
+        compiled = accumulate.compile(x, x.to(dtype, copy=True), y, gain)
+        with ChipWorker() as worker:
+            total = worker.alloc_tensor(x.shape, dtype, init=x.to(dtype))
+            compiled(x, total, y, gain)
+            for _ in range(later_calls):
+                compiled(x, total, torch.empty_like(y), gain)
+        torch.allclose(y, x + x.to(dtype), **LOOSE)
+
+    warned, notes = judged(script)
+    assert len(warned) == count and not [each for each in notes if "'y'" in each], notes

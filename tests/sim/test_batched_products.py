@@ -39,6 +39,7 @@ def test_large_products_share_threads_and_keep_their_bits():
     with (
         mock.patch.object(torch, "get_num_threads", return_value=16),
         mock.patch("harness.sim.run.share_of_cores", return_value=3),
+        mock.patch.object(products, "_WORTH_A_THREAD", 1 << 24),
         mock.patch.object(ThreadPool, "submit", autospec=True, side_effect=ThreadPool.submit) as submit,
     ):
         ran, batches = same_both_ways(f"{shapes}, y: pl.Out[pl.Tensor[[16, 512], pl.FP32]]", body, {})

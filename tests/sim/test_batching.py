@@ -250,7 +250,7 @@ def test_a_batch_is_freed_without_the_collector():
         batches.append(weakref.ref(batch))
         commit(batch)
 
-    with eagerly(), mock.patch.object(batching, "_MOST", 4), mock.patch.object(Speculation, "commit", noting):
+    with eagerly(), mock.patch.object(batching, "MOST", 4), mock.patch.object(Speculation, "commit", noting):
         simulate(TENSORS, kernel("blocks", SOUND), given=GIVEN).clean()
     assert len(batches) >= 2
 
@@ -383,7 +383,7 @@ def test_a_poll_leaves_a_bounded_number_of_entries():
                     break
         return n
         """
-    few = mock.patch.object(batching, "_MOST", 4)
+    few = mock.patch.object(batching, "MOST", 4)
     with eagerly(), few, mock.patch.object(races.Races, "log_batch", noting):
         simulate("n: pl.InOut[N]", poll, given={"n": 0}).clean()
     assert len(lengths) > 400 and max(lengths) < 2 * LONG_STREAK

@@ -21,7 +21,8 @@ def test_a_run_has_one_thread_and_no_collector_until_it_ends(row):
         def submitted(self, task):
             seen.append(state())
 
-    body = "with AT):\n    row = pl.read(n, [0])\n    y[:] = x[row : row + 16, :]"
+    body = "with AT):\n    row = pl.read(n, [0])\n    t = x[row : row + 16, :]"
+    body += "\n    y[:, 0:16] = pl.matmul(t, t, b_trans=True)\n    y[:, 16:32] = pl.matmul(t, t, b_trans=True)"
     with threadpool_limits(2, "blas"), listening(Watcher()):
         before = state()
         ran = simulate("x: BIG, n: N, y: pl.Out[T]", body, given={"n": row})
