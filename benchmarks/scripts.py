@@ -8,7 +8,9 @@ FUNCTION is the one through which the scripts compute their goldens; with --no-g
 is timed from the caller's tensors to the results being back in them. It is made N times on the same tensors, and the
 median counts. Only launches that run to their end count. Both sides get all cores, or `OMP_NUM_THREADS`.
 
-With --against, each script also runs under the `.venv` of that checkout, just before it runs here.
+With --against, each script also runs under the `.venv` of that checkout, just before it runs here. A short
+launch is at the mercy of its process, so that pair of runs is repeated until they have launched for 0.2 s, or 31 times.
+The median run of each side then counts.
 
 With --memory, launches are traced and not timed. The figure is the launch's arguments and the peak of what it
 allocates, over its arguments and the tensors that the program creates.
@@ -30,6 +32,7 @@ from pathlib import Path
 from subprocess import PIPE, Popen
 
 MIB = 1 << 20
+ENOUGH_SECONDS, MOST_RUNS = 0.2, 31
 CLOCKS = {"": time.perf_counter, " CPU": time.process_time}
 
 
@@ -138,6 +141,15 @@ def serve(args):
             print(result.read_text() if result.exists() else "{}", flush=True)
 
 
+def run_in(server, script):
+    print(script, file=server.stdin, flush=True)
+    return Counter(json.loads(server.stdout.readline()))
+
+
+def median_of(runs):
+    return Counter({key: statistics.median(each[key] for each in runs) for key in runs[0]})
+
+
 def results(args):
     """For each script: its totals in the other checkout if there is one, and then those here."""
     pythons = [*([args.against / ".venv/bin/python"] if args.against else []), sys.executable]
@@ -154,14 +166,15 @@ def results(args):
                 continue
             if "__main__" not in (text := script.read_text()) or any(word in text for word in args.skip):
                 continue
-            totals = []
-            for server in servers:
-                print(script, file=server.stdin, flush=True)
-                totals.append(Counter(json.loads(server.stdout.readline())))
-            if all(each["launch"] for each in totals):
-                yield name, totals[0], totals[-1]
-            else:
+            runs = [[run_in(server, script)] for server in servers]
+            if not all(side[0]["launch"] for side in runs):
                 print(f"{name}: left out, as no launch ran to its end", flush=True)
+                continue
+            seconds = sum(side[0]["launch"] for side in runs)
+            for _ in range(min(int(ENOUGH_SECONDS / seconds), MOST_RUNS - 1) if args.against else 0):
+                for server, side in zip(servers, runs, strict=True):
+                    side.append(run_in(server, script))
+            yield name, median_of(runs[0]), median_of(runs[-1])
 
 
 def report_memory(args):
@@ -177,9 +190,9 @@ def report_time(args):
     for name, there, here in results(args):
         total, other = total + here, other + there
         ratios.append(there["launch"] / here["launch"])
-        against = f", {ratios[-1]:.2f} times as fast as there ({there['launch']:.4f} s)" * bool(args.against)
+        against = f", {ratios[-1]:.2f} times as fast as there ({there['launch']:.5f} s)" * bool(args.against)
         golden = f", golden {here['golden']:.2f} s" * bool(here["golden"])
-        print(f"{name}: launch {here['launch']:.4f} s{against}{golden}", flush=True)
+        print(f"{name}: launch {here['launch']:.5f} s{against}{golden}", flush=True)
     if not ratios:
         raise SystemExit("no script launched anything")
     for clock in CLOCKS:
