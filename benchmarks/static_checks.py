@@ -1,6 +1,8 @@
 """What the static checks cost beside the front end, and how often the capacity check agrees with the real compiler.
 
-python benchmarks/static_checks.py [PYTHON_THAT_HAS_THE_REAL_PYPTO] [--seed 0] [--count 400]
+python benchmarks/static_checks.py [PYTHON_THAT_HAS_THE_REAL_PYPTO] [--seed 0] [--count 400] [--planner PYPTO]
+
+The planner PTOAS needs `ptoas` on PATH.
 """
 
 import argparse
@@ -17,6 +19,7 @@ from functools import partial
 
 from kernel_text import program
 
+NO_ROOM = "buffer usage", "could not find a placement", "vec overflow", "memory hole", "planned slots"
 HEADS = {
     "range": "for i in pl.range(4):",
     "pipeline": "for i in pl.pipeline(4, stage=2):",
@@ -100,21 +103,34 @@ def kernels(seed: int, count: int) -> Iterator[tuple[str, str]]:
         yield "a5" if index % 4 == 1 else "a2a3", random_kernel(rng, cube=index % 3 == 0)
 
 
-def real_verdict(arch: str, text: str) -> str:
+def real_verdict(arch: str, text: str, planner: str) -> str:
     import pypto.language as pl
-    from pypto import backend, ir
+    from pypto import backend, ir, passes
 
     backend.reset_for_testing()
     with tempfile.TemporaryDirectory() as folder:
         try:
-            ir.compile(pl.parse(text), output_dir=folder, platform=arch, skip_ptoas=True, dump_passes=False)
+            settings = {"skip_ptoas": planner != "PTOAS", "memory_planner": getattr(passes.MemoryPlanner, planner)}
+            ir.compile(pl.parse(text), output_dir=folder, platform=arch, dump_passes=False, **settings)
         except Exception as error:
-            return "overflows" if "buffer usage" in str(error) else "fails otherwise"
+            said = " ".join(str(error).replace("|", " ").split())  # It may be wrapped in a table.
+            return "overflows" if any(words in said for words in NO_ROOM) else "fails otherwise"
     return "fits"
+
+
+def our_verdict(findings) -> str:
+    from harness.checks.ptoas_planner import WITHHELD
+
+    errors = [each for each in findings if each.severity == "error"]
+    if not (full := [each for each in errors if each.kind == "capacity"]):
+        return min((each.kind for each in errors), default="a warning" if findings else "nothing")
+    excess = full[0].values.get("needed", 0) - full[0].values.get("limit", 0)
+    return "capacity, by no more than the withheld 8 KiB" if 0 < excess <= WITHHELD else "capacity"
 
 
 def main(args: argparse.Namespace) -> None:
     from harness import checks, standin
+    from harness.core.config import MemoryPlanner
     from harness.language.entry import Front
     from harness.language.source import parse
 
@@ -136,8 +152,7 @@ def main(args: argparse.Namespace) -> None:
         )
         theirs = json.loads(done.stdout.splitlines()[-1])
         sample = kernels(args.seed, args.count)
-        kinds = ({f.kind for f in checks.check(read(*each)) if f.severity == "error"} for each in sample)
-        ours = ["capacity" if "capacity" in each else min(each, default="nothing") for each in kinds]
+        ours = [our_verdict(checks.check(read(*each), planner=MemoryPlanner[args.planner])) for each in sample]
         for (verdict, found), count in sorted(Counter(zip(theirs, ours, strict=True)).items()):
             print(f"{count:4}  real compiler: {verdict}; we report: {found}")
 
@@ -147,9 +162,10 @@ if __name__ == "__main__":
     parser.add_argument("python", nargs="?")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=400)
+    parser.add_argument("--planner", choices=["PYPTO", "DSA_RP", "PTOAS"], default="PYPTO")
     parser.add_argument("--real", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.real:
-        print(json.dumps([real_verdict(*each) for each in kernels(given.seed, given.count)]))
+        print(json.dumps([real_verdict(*each, given.planner) for each in kernels(given.seed, given.count)]))
     else:
         main(given)

@@ -36,25 +36,23 @@ _OF_KERNELS = [
 
 
 def check(program: Program, deadline: Deadline = NEVER, planner: MemoryPlanner | None = None) -> list[Finding]:
-    findings = [finding for kernel in kernels(program) for finding in _of_kernel(kernel, program.arch, deadline)]
-    if planner not in (None, MemoryPlanner.PYPTO):  # The others are not modelled, and are held only to what is live.
-        findings = [finding for finding in findings if finding.code != capacity.PLANNER]
+    findings = [each for kernel in kernels(program) for each in _of_kernel(kernel, program.arch, planner, deadline)]
     for chip in chips(program):
         findings += [*lifetimes.check_scopes(chip.entry), *tasks.check_tasks(chip), *cores.check_launches(chip)]
     return list(dict.fromkeys([*findings, *tasks.check_ranks(program)]))
 
 
-def _of_kernel(kernel: Function, arch: str, deadline: Deadline) -> list[Finding]:
+def _of_kernel(kernel: Function, arch: str, planner: MemoryPlanner | None, deadline: Deadline) -> list[Finding]:
     """No check meets a `Call`: each sees the kernel with its calls written out."""
 
     def findings(function: Function) -> list[Finding]:
-        placed, found = Placed(function, arch), list[Finding]()
+        placed, found = Placed(function, arch, planner), list[Finding]()
         for run in _OF_KERNELS:
             deadline.check(kernel.loc)
             found.extend(run(placed))
         return found
 
-    abridged = _abridged(kernel, arch)
+    abridged = planner is not MemoryPlanner.PTOAS and _abridged(kernel, arch)
     if abridged and not findings(abridged):
         return []
     return findings(with_body(kernel, inlined(kernel.body)))

@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.checks.tiles import Placed, is_tile, operands
+from harness.core.config import MemoryPlanner
 from harness.core.dtypes import DataType
 from harness.core.finding import Finding, Related
 from harness.core.versions import Version
 from harness.ir.enums import MemorySpace
-from harness.ir.nodes import Apply, Expr, Var
+from harness.ir.nodes import Apply, Copy, Expr, If, Var
 from harness.ir.op import Op, OperandRole, Trait, Unit
 from harness.ir.types import INDEX, ScalarType
-from harness.ir.walk import taking, uses
+from harness.ir.walk import bodies, taking, uses
 from harness.ops import dialect
 from harness.ops.limits import NO_LIMITS, AssembledCall, Limits, Refusal
 
@@ -23,6 +24,8 @@ def check(placed: Placed) -> Iterator[Finding]:
     if placed.arch.name == "a2a3":
         yield from _transposed_products(placed)
         yield from _events(placed)
+    if placed.planner is MemoryPlanner.PTOAS:
+        yield from _merged_products(placed)
     for stmt in placed.applies:
         if [len(tensor.type.shape) for tensor in stmt.effects.writes] == [2] and stmt.op.has(Trait.STORES):
             yield from _stored_extents(placed, stmt)
@@ -43,6 +46,23 @@ def _transposed_products(placed: Placed) -> Iterator[Finding]:
                 cure="Bring it to the vector core first, as `pl.add(result, 0.0)` does",
                 recoverable=True,
             )
+
+
+def _merged_products(placed: Placed) -> Iterator[Finding]:
+    """With that planner, an op writes straight into the tile that a branch merges, whatever that tile's layout."""
+    arms = (arm for stmt in placed.stmts if isinstance(stmt, If) for arm in bodies(stmt) if arm)
+    for arm in arms:
+        for merged, value in zip(last.targets, last.values, strict=True) if isinstance(last := arm[-1], Copy) else ():
+            stmt = placed.source(value) if is_tile(value) else None
+            if stmt and stmt in arm and stmt.op.in_place and placed.flow.has_product_layout(merged):
+                yield stmt.loc.finding(
+                    "syntax.layout",
+                    "under MemoryPlanner.PTOAS, ptoas 0.57 refuses a branch's update of a tile that was computed from "
+                    "the result of a product, as it has that result's layout",
+                    "warning" if Version(stmt.version).does("later assembler") else "error",
+                    cure="Use the default memory planner",
+                    recoverable=True,
+                )
 
 
 def _events(placed: Placed) -> Iterator[Finding]:

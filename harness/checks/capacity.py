@@ -7,12 +7,18 @@ from itertools import combinations
 
 from harness.checks.buffers import Buffers, TileBuffer
 from harness.checks.planner import Timeline, most_live, regions
+from harness.checks.ptoas_planner import PtoasTimeline, plan
 from harness.checks.tiles import Placed
+from harness.core.config import MemoryPlanner
 from harness.core.finding import Finding, Related
+from harness.core.versions import Version
 from harness.ir.enums import MemorySpace
 
 _SHOWN = 12
-PLANNER = "capacity.planner"  # The tiles would fit, but not as the default memory planner places them.
+_PLANNER = "capacity.planner"  # The tiles would fit, but not as the memory planner places them.
+_NO_REUSE = "tiles that fit side by side share no place"
+_NOT_IN_PLACE = "no result takes the place of an operand"
+_GAPS = "tiles are placed in the order of the source, which leaves gaps"
 
 
 def _bytes(buffers: Iterable[TileBuffer]) -> int:
@@ -57,11 +63,42 @@ def _shared_slots(timeline: Timeline) -> Iterator[Finding]:
             return
 
 
+def _placed_by_the_assembler(timeline: PtoasTimeline, buffers: Buffers) -> Iterator[Finding]:
+    placed, found = buffers.placed, plan(timeline, buffers)
+    name, limit = repr(placed.kernel.name), placed.capacity(MemorySpace.Vec)
+    is_certain = found.least > limit
+    if found.size > limit:
+        needed = found.least if is_certain else found.size
+        why = _NO_REUSE if not found.is_reusing else _NOT_IN_PLACE if is_certain else _GAPS
+        yield max(found.buffers, key=lambda each: each.size).loc.finding(
+            _PLANNER,
+            f"{name} {'needs' if is_certain else 'may need'} {needed:,} bytes of Vec, and {placed.arch.name} has "
+            f"{limit:,}. Under MemoryPlanner.PTOAS, {why}. Its buffers:{_listing(found.buffers)}",
+            "error" if is_certain else "warning",
+            cure="Use smaller tiles, or the default memory planner",
+            related=_places(found.buffers),
+            values={"memory": "Vec", "needed": needed, "limit": limit},
+            recoverable=True,
+        )
+    if found.is_reusing and found.slotted and not is_certain:
+        yield found.slotted[0].loc.finding(
+            "capacity.pipeline-slots",
+            f"the tiles of {name} do not all fit in Vec side by side. Under MemoryPlanner.PTOAS, ptoas 0.57 then gives "
+            "the stages of this load one address, and refuses its own plan",
+            "warning" if Version(placed.applies[0].version).does("later assembler") else "error",
+            cure="Use pl.range for this loop, smaller tiles, or the default memory planner",
+            recoverable=True,
+        )
+
+
 def check(placed: Placed) -> Iterator[Finding]:
     buffers = Buffers(placed)
-    timeline = Timeline(buffers)
+    timeline = (PtoasTimeline if placed.planner is MemoryPlanner.PTOAS else Timeline)(buffers)
     yield from _shared_slots(timeline)
     for space in MemorySpace:
+        if isinstance(timeline, PtoasTimeline) and space is MemorySpace.Vec:
+            yield from _placed_by_the_assembler(timeline, buffers)
+            continue
         lifetimes, fixed, limit = timeline.of(space), buffers.set_aside(space), placed.capacity(space)
         if _bytes(fixed) + _bytes(each.buffer for each in lifetimes) <= limit:
             continue
@@ -79,9 +116,9 @@ def check(placed: Placed) -> Iterator[Finding]:
                 related=_places(live),
                 values={"memory": space.name, "needed": _bytes(live), "limit": limit},
             )
-        elif _bytes(planned) > limit:
+        elif _bytes(planned) > limit and placed.planner is MemoryPlanner.PYPTO:
             yield loc.finding(
-                PLANNER,
+                _PLANNER,
                 f"{name} needs {_bytes(planned):,} bytes of {space.name}, and {has}. At most {_bytes(live):,} are live "
                 f"at once, but the default memory planner never divides a buffer. Its buffers:{_listing(planned)}",
                 cure="Use smaller tiles, or fewer different sizes of tile",

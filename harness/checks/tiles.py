@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, TypeGuard
 
+from harness.core.config import MemoryPlanner
 from harness.ir.arch import ARCHITECTURES
 from harness.ir.enums import MemorySpace
 from harness.ir.flow import flow_of
@@ -42,9 +43,10 @@ def is_load(stmt: Stmt | None) -> bool:
 
 
 class Placed:
-    """One kernel on one architecture."""
+    """One kernel on one architecture, under one memory planner."""
 
-    def __init__(self, kernel: Function, arch: str) -> None:
+    def __init__(self, kernel: Function, arch: str, planner: MemoryPlanner | None = None) -> None:
+        self.planner = planner or MemoryPlanner.PYPTO
         self.kernel, self.arch, self.flow = kernel, ARCHITECTURES[arch], flow_of(kernel)
         self.owner, self.source = self.flow.owner, self.flow.source
         self.stmts = list(walk(kernel.body))

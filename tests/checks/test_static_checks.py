@@ -227,10 +227,65 @@ def test_three_cures_for_a_pipe_that_does_not_fit(arch, optimizations):
     assert said(KERNELS["the pipe takes two slots of Vec"][0], arch, optimizations) == ""
 
 
-def test_another_planner_is_held_only_to_what_is_live():
+def under_ptoas(body, arch="a2a3", version="2026-08"):
+    text = program(body.replace("; ", "\n").replace("\n> ", "\n    "))
+    built, _ = Front(parse(text)).build(arch, {}, version=version)
+    return [(each.code, each.severity) for each in checks.check(built, planner=MemoryPlanner.PTOAS)]
+
+
+def after_a_sum(count, head):
+    body = f"t = pl.exp({rows('a', count)}); {head}:; > u = {rows('b', count, 'i * 8')}; > t = pl.add(t, u)"
+    return f"{body}; {put('pl.neg(pl.abs(pl.exp(t)))')}"
+
+
+FULL, SLOTS = [("capacity.planner", "error")], [("capacity.pipeline-slots", "error")]
+ROW_SUMS = (
+    f"t = {rows('a', 72)}; u = {rows('b', 72)}; w = {rows('c', 72)}; "
+    f"{put('pl.add(pl.row_expand_mul(t, pl.row_sum(u)), w)')}"
+)
+UPDATED = f"t = pl.exp({product(16, 64, 256)}); if pl.read(k_8_int32, [0]) > 0:; > t = pl.add(t, t); {put('t')}"
+IN_A_BRANCH = (
+    f"t = {rows('a', 40)}; u = pl.exp(t); if pl.read(k_8_int32, [0]) > 0:; > v = pl.neg(t); "
+    f"> u = pl.add(pl.add(u, v), pl.abs(v)); {put('u')}"
+)
+# ptoas 0.57 refuses those that have a finding, or places a tile in the top 8 KiB of Vec.
+UNDER_PTOAS = {
+    "a sum takes three tiles": (put(f"pl.add({rows('a', 61)}, {rows('b', 61)})"), "a2a3", []),
+    "which reach the top of Vec": (put(f"pl.add({rows('a', 62)}, {rows('b', 62)})"), "a2a3", FULL),
+    "or overflow": (put(f"pl.add({rows('a', 80)}, {rows('b', 80)})"), "a2a3", FULL),
+    "a chain takes two": (put(f"pl.exp(pl.neg(pl.abs({rows('a', 92)})))"), "a2a3", []),
+    "and not one": (put(f"pl.exp(pl.neg(pl.abs({rows('a', 100)})))"), "a2a3", FULL),
+    "a5 needs no scratch for rows": (ROW_SUMS, "a5", []),
+    "a branch keeps what it reads": (IN_A_BRANCH, "a2a3", FULL),
+    "a small pipeline has its slots": (after_a_sum(16, "for i in pl.pipeline(4, stage=2)"), "a2a3", []),
+    "a larger one loses them": (after_a_sum(32, "for i in pl.pipeline(4, stage=2)"), "a2a3", SLOTS),
+    "a plain loop has none": (after_a_sum(32, "for i in pl.range(4)"), "a2a3", []),
+    "a sine has steps": (put(f"pl.add(pl.sin({rows('a', 40)}), 1.0)"), "a2a3", FULL),
+    "a branch cannot update a product": (UPDATED, "a2a3", [("syntax.layout", "error")]),
+    "a pipe needs a gap": (put(f"pl.exp(pl.neg(pl.abs(pl.exp({product(32, 64, 256)}))))"), "a5", []),
+    "which tiles side by side may not leave": (
+        put(f"pl.exp(pl.neg(pl.abs(pl.exp({product(48, 64, 256)}))))"),
+        "a5",
+        FULL,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNDER_PTOAS)
+def test_the_assemblers_planner(name):
+    body, arch, expected = UNDER_PTOAS[name]
+    assert under_ptoas(body, arch) == expected
+
+
+def test_a_later_assembler_may_keep_the_slots_apart():
+    body = UNDER_PTOAS["a larger one loses them"][0]
+    assert under_ptoas(body, version="2026-11") == [("capacity.pipeline-slots", "warning")]
+
+
+def test_dsa_rp_is_held_only_to_what_is_live():
     for name, codes in (("buffers are not divided", []), ("a row reduction has scratch", ["capacity.vec"])):
         built, _ = Front(parse(program(KERNELS[name][0].replace("; ", "\n")))).build("a2a3", {})
-        assert [each.code for each in checks.check(built, planner=MemoryPlanner.PTOAS)] == codes
+        assert [each.code for each in checks.check(built, planner=MemoryPlanner.DSA_RP)] == codes
 
 
 def test_a_split_does_not_halve_a_kernel_without_cube_work():
