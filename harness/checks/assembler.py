@@ -11,11 +11,11 @@ from harness.core.config import MemoryPlanner
 from harness.core.dtypes import DataType
 from harness.core.finding import Finding, Related
 from harness.core.versions import Version
-from harness.ir.enums import MemorySpace
-from harness.ir.nodes import Apply, Copy, Expr, If, Var
+from harness.ir.enums import ForKind, MemorySpace
+from harness.ir.nodes import Apply, Copy, Expr, For, If, Var
 from harness.ir.op import Op, OperandRole, Trait, Unit
 from harness.ir.types import INDEX, ScalarType
-from harness.ir.walk import bodies, taking, uses
+from harness.ir.walk import bodies, taking, uses, walk
 from harness.ops import dialect
 from harness.ops.limits import NO_LIMITS, AssembledCall, Limits, Refusal
 
@@ -26,6 +26,7 @@ def check(placed: Placed) -> Iterator[Finding]:
         yield from _events(placed)
     if placed.planner is MemoryPlanner.PTOAS:
         yield from _merged_products(placed)
+        yield from _pipelined_products(placed)
     for stmt in placed.applies:
         if [len(tensor.type.shape) for tensor in stmt.effects.writes] == [2] and stmt.op.has(Trait.STORES):
             yield from _stored_extents(placed, stmt)
@@ -63,6 +64,23 @@ def _merged_products(placed: Placed) -> Iterator[Finding]:
                     cure="Use the default memory planner",
                     recoverable=True,
                 )
+
+
+def _pipelined_products(placed: Placed) -> Iterator[Finding]:
+    """We do not model how that planner changes their buffers, so this says only what has been seen of such kernels."""
+    transposed = dialect().op("ir.transposed")
+    loops = (each for each in placed.stmts if isinstance(each, For) and each.kind is ForKind.Pipeline)
+    for loop, stmt in ((loop, each) for loop in loops for each in placed.products if each in walk(loop.body)):
+        in_a_branch = any(isinstance(each, If) and stmt in walk([each]) for each in loop.body)
+        if in_a_branch or any((view := placed.source(x)) and view.op is transposed for x in operands(stmt)):
+            yield stmt.loc.finding(
+                "capacity.planner",
+                "under MemoryPlanner.PTOAS, PyPTO 2026-08 fails to compile most kernels whose pl.pipeline has a "
+                "product in a branch or of a transposed operand, and we cannot tell which",
+                "warning",
+                cure="Compile it with the real toolchain, or use the default memory planner",
+            )
+            return
 
 
 def _events(placed: Placed) -> Iterator[Finding]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from harness.checks.tiles import Placed, factors, is_load, is_product, is_tile, operands
+from harness.core.config import MemoryPlanner
 from harness.core.dtypes import DataType
 from harness.core.finding import Finding, Related
 from harness.ir.arch import GLOBAL
@@ -301,3 +302,19 @@ def check_narrowing(placed: Placed) -> Iterator[Finding]:
                     f"set_validshape cannot narrow the slice made at line {view.loc.line}: give that a `valid_shape`"
                 )
                 yield stmt.loc.finding("syntax.narrowed-slice", message)
+            elif view and placed.planner is MemoryPlanner.PTOAS and _stays_a_view(placed, view):
+                yield stmt.loc.finding(
+                    "syntax.narrowed-slice",
+                    f"under MemoryPlanner.PTOAS, set_validshape cannot narrow the view made at line {view.loc.line}",
+                    cure="Narrow the tile before it is reshaped, or use the default memory planner",
+                    recoverable=True,
+                )
+
+
+def _stays_a_view(placed: Placed, stmt: Apply) -> bool:
+    """Whether it reshapes a tile. An elementwise op on a column is done on a row, so that reshape is no op."""
+    viewed = stmt.effects.alias
+    if not is_tile(viewed) or viewed.type.shape == stmt.results[0].type.shape:
+        return False
+    maker = placed.source(viewed)
+    return not (maker and maker.op.in_place and viewed.type.shape[-1] == 1)

@@ -248,7 +248,11 @@ IN_A_BRANCH = (
     f"t = {rows('a', 40)}; u = pl.exp(t); if pl.read(k_8_int32, [0]) > 0:; > v = pl.neg(t); "
     f"> u = pl.add(pl.add(u, v), pl.abs(v)); {put('u')}"
 )
-# ptoas 0.57 refuses those that have a finding, or places a tile in the top 8 KiB of Vec.
+NARROWED = f"s = pl.row_sum({rows('a', 16)}); " + put("pl.set_validshape(pl.reshape({}, [1, 16]), 1, 8)")
+TRANSPOSED = "for i in pl.pipeline(2, stage=2):; > " + put(
+    "pl.matmul(a_16x64_fp16[:, :], pl.slice(b_512x64_fp16, [256, 64], [i * 256, 0]), b_trans=True, out_dtype=pl.FP32)"
+).replace("[0, 0]", "[i * 16, 0]")
+# PyPTO with ptoas 0.57 refuses those that have an error, or places a tile in the top 8 KiB of Vec.
 UNDER_PTOAS = {
     "a sum takes three tiles": (put(f"pl.add({rows('a', 61)}, {rows('b', 61)})"), "a2a3", []),
     "which reach the top of Vec": (put(f"pl.add({rows('a', 62)}, {rows('b', 62)})"), "a2a3", FULL),
@@ -262,6 +266,9 @@ UNDER_PTOAS = {
     "a plain loop has none": (after_a_sum(32, "for i in pl.range(4)"), "a2a3", []),
     "a sine has steps": (put(f"pl.add(pl.sin({rows('a', 40)}), 1.0)"), "a2a3", FULL),
     "a branch cannot update a product": (UPDATED, "a2a3", [("syntax.layout", "error")]),
+    "a reshaped sum cannot be narrowed": (NARROWED.format("s"), "a2a3", [("syntax.narrowed-slice", "error")]),
+    "but a result of arithmetic on it can": (NARROWED.format("pl.mul(s, 2.0)"), "a2a3", []),
+    "a transposed operand in a pipeline is in doubt": (TRANSPOSED, "a2a3", [("capacity.planner", "warning")]),
     "a pipe needs a gap": (put(f"pl.exp(pl.neg(pl.abs(pl.exp({product(32, 64, 256)}))))"), "a5", []),
     "which tiles side by side may not leave": (
         put(f"pl.exp(pl.neg(pl.abs(pl.exp({product(48, 64, 256)}))))"),
