@@ -14,7 +14,7 @@ import numpy as np
 from harness.card.memory import Buffer
 from harness.card.undefined import Origins, UndefinedSource, by_rows
 from harness.card.values import NUMPY, Data
-from harness.core.dtypes import DataType
+from harness.core.dtypes import DataType, raw_bytes
 from harness.core.torch_private import address_of, copy_on_write, is_still_shared
 from harness.ir.nodes import Program, Var
 
@@ -37,9 +37,7 @@ class _SharedBytes:
 
 
 def to_array(tensor: torch.Tensor, dtype: DataType) -> Data:
-    import torch
-
-    flat = tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+    flat = raw_bytes(tensor)
     raw = np.asarray(_SharedBytes(flat)) if len(flat) and is_still_shared(flat) else flat.numpy()
     if dtype is DataType.FP4:
         raw = np.stack([raw & 15, raw >> 4], -1)
@@ -53,7 +51,8 @@ def to_tensor(array: Data, dtype: torch.dtype) -> torch.Tensor:
     shape = array.shape
     if array.dtype == NUMPY[DataType.FP4]:
         raw, shape = raw[::2] & 15 | raw[1::2] << 4, (*shape[:-1], shape[-1] // 2)
-    return torch.from_numpy(raw if raw.flags.writeable else raw.copy()).view(dtype).reshape(shape)
+    words = (raw if raw.flags.writeable else raw.copy()).view(f"i{dtype.itemsize}").reshape(shape)
+    return torch.from_numpy(words).view(dtype)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,8 @@ _LONGEST_CHAIN = 64  # Products that may wait, each holding its operands.
 
 def multiply_floats(a: Data, b: Data) -> Data:
     dtype = np.float64 if a.itemsize == 8 else np.float32  # FP64 comes only from a wide run.
-    return np.ascontiguousarray(_contract(np.ascontiguousarray(a, dtype), _packed(b, dtype)))
+    is_ready = a.ndim == 2 and a.dtype == dtype and a.strides[0] > a.strides[1] == a.itemsize and b.shape[-1] > 1
+    return np.ascontiguousarray(_contract(a if is_ready else np.ascontiguousarray(a, dtype), _packed(b, dtype)))
 
 
 def multiply_integers(a: Data, b: Data) -> Data:

@@ -256,12 +256,13 @@ class Races:
 
     def rivals(self, history: History, kind: AccessKind, agent: Agent, view: View, waited: bool) -> Iterable[Access]:
         """As `AccessIndex.unordered`, for any log."""
-        has_batches = history.has_batches.get(kind) and history.logs[kind]
-        if has_batches and self.index(history, kind).surely_before(
-            agent, [(np.array([view.start]), view.data)], waited
-        ):
+        if not history.logs[kind]:
             return ()
-        return self.index(history, kind).unordered(agent, view, waited) if history.log(kind) else ()
+        if history.has_batches.get(kind):
+            if self.index(history, kind).surely_before(agent, [(np.array([view.start]), view.data)], waited):
+                return ()
+            history.log(kind)
+        return self.index(history, kind).unordered(agent, view, waited)
 
     def _check(self, access: Access, history: History, data: Data | None = None, undef: Data | None = None) -> bool:
         """Whether the access follows all its rivals."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from harness.core.finding import Finding
 from harness.core.source import Place
@@ -35,8 +35,7 @@ class Undefined:
     explain: Callable[[torch.Tensor], list[Finding]]
 
 
-@dataclass(frozen=True)
-class Parameter:
+class Parameter(NamedTuple):
     """How a PyPTO program takes one of the case's tensors."""
 
     declared: str  # "In", "Out" or "InOut", as its annotation says.

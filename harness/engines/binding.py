@@ -9,9 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass, replace
+from ctypes import c_float
 from numbers import Integral, Real
+from typing import NamedTuple
 
+from harness.card import host
 from harness.core.dtypes import DataType
 from harness.core.finding import CaseError, Fault, Finding
 from harness.core.platforms import MAX_AXES
@@ -30,8 +32,7 @@ Spec = TensorSpec | ScalarSpec
 REFUSED_DTYPES = {DataType.BOOL: "UINT8 or INT8", DataType.FP64: "FP32"}
 
 
-@dataclass(frozen=True)
-class EntryParameter:
+class EntryParameter(NamedTuple):
     """One parameter of an entry function. A field is None where the program does not say."""
 
     name: str
@@ -41,8 +42,7 @@ class EntryParameter:
     default: int | float | None = None
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """The function that a case calls."""
 
     name: str
@@ -54,8 +54,7 @@ class Entry:
         return f"{self.name}({', '.join(parameter.name for parameter in self.parameters)})"
 
 
-@dataclass(frozen=True)
-class Binding:
+class Binding(NamedTuple):
     specs: dict[str, Spec]  # By parameter, in the parameters' order. A scalar's value is of its parameter's kind.
     warnings: list[Finding]
 
@@ -163,8 +162,8 @@ def _unequal_extents(entry: Entry, specs: dict[str, Spec], noun: str) -> Iterato
     """A warning only: the real toolchain lets this through, and takes the first."""
     seen: dict[str, tuple[int, str]] = {}
     for parameter in entry.parameters:
-        spec = specs[parameter.name]
-        given = logical_shape(spec) if isinstance(spec, TensorSpec) else ()
+        spec, is_dynamic = specs[parameter.name], str in map(type, parameter.shape or ())
+        given = logical_shape(spec) if is_dynamic and isinstance(spec, TensorSpec) else ()
         for symbol, extent in zip(parameter.shape or (), given, strict=False):
             if isinstance(symbol, str) and symbol:
                 first, owner = seen.setdefault(symbol, (extent, spec.name))
@@ -177,10 +176,7 @@ def _unequal_extents(entry: Entry, specs: dict[str, Spec], noun: str) -> Iterato
 
 def logical_shape(spec: TensorSpec) -> tuple[int, ...]:
     """In elements. The last extent of an FP4 spec counts bytes, which hold two each."""
-    shape = [int(extent) for extent in spec.shape]
-    if spec.dtype is DataType.FP4 and shape:
-        shape[-1] *= 2
-    return tuple(shape)
+    return host.logical_shape(tuple(map(int, spec.shape)), spec.dtype)
 
 
 def _other_length(parameter: EntryParameter, spec: Spec, noun: str) -> Finding | None:
@@ -238,7 +234,10 @@ def _why_not_a_float(value: int | float, dtype: DataType) -> str | None:
     if abs(value) == math.inf or value != value:
         return None
     try:
-        rounded = torch.tensor(float(value), dtype=torch.float64).to(dtype.torch_dtype).item()
+        if dtype is DataType.FP32:
+            rounded = c_float(float(value)).value
+        else:
+            rounded = torch.tensor(float(value), dtype=torch.float64).to(dtype.torch_dtype).item()
     except OverflowError:
         rounded = math.inf
     return f"rounds it to {rounded}" if not math.isfinite(rounded) or (value and not rounded) else None
@@ -278,7 +277,7 @@ def bind_constants(source: Source, scalars: Sequence[ScalarSpec]) -> tuple[Sourc
 def declared_entry(source: Source) -> Entry:
     """What the annotations say, before the function is compiled for its arguments."""
     parameters = [
-        replace(_annotated(source, name), default=each.default if isinstance(each.default, int | float) else None)
+        _annotated(source, name)._replace(default=each.default if isinstance(each.default, int | float) else None)
         for name, each in source.signature.parameters.items()
     ]
     return Entry(source.name, source.loc, parameters, is_host(source))

@@ -37,6 +37,8 @@ def run_confirming(executable: Executable, arguments: Sequence[Any], options: Ru
         error.findings = [each for each in error.findings if each.kind != "miscompile"]
         raise
     others = [each for each in finished.findings if each.kind != "miscompile"]
+    if len(others) == len(finished.findings) and not program.foreseen:
+        return finished
     if options.purpose != "test":
         return replace(finished, findings=others)
     limit = _SLOWDOWN * (time.monotonic() - started) + _GRACE

@@ -133,7 +133,7 @@ def _entry_of_jit(function: Any, on_host: bool) -> Entry:
         if name in constants:
             continue
         default = declared.default if isinstance(declared.default, int | float) else None
-        parameters.append(replace(_annotated(name, declared.annotation, function), default=default))
+        parameters.append(_annotated(name, declared.annotation, function)._replace(default=default))
     return Entry(function.__name__, definition_place(function), parameters, on_host)
 
 
