@@ -6,11 +6,11 @@ import textwrap
 from typing import NamedTuple
 
 import torch
+from ir_verifier import verify
 
 from harness import DataType, DistributedConfig, RunConfig, TensorSpec
 from harness.core.finding import CaseError
 from harness.engines.embedded import EmbeddedEngine
-from harness.ir.verifier import verify
 from harness.language.source import parse
 
 X = torch.randint(-8, 9, (8, 4, 16), generator=torch.Generator().manual_seed(0)).float()  # By rank.

@@ -5,13 +5,13 @@ from dataclasses import FrozenInstanceError, replace
 from pathlib import Path
 
 import pytest
+from ir_verifier import verify
 
 from harness import standin
 from harness.ir import nodes
 from harness.ir.printer import show
 from harness.ir.rewrite import map_functions, rewritten, with_body
 from harness.ir.types import TensorType
-from harness.ir.verifier import verify
 from harness.ir.walk import functions, kernels, walk
 from harness.language.entry import Front
 from harness.ops.operands import literal

@@ -13,13 +13,13 @@ from unittest.mock import patch
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from ir_verifier import verify
 
 from harness import DataType, RunConfig, TensorSpec, standin
 from harness.checks import instructions
 from harness.core.finding import CaseError
 from harness.engines.embedded import EmbeddedEngine
 from harness.ir.nodes import Apply, Return
-from harness.ir.verifier import verify
 from harness.ir.walk import functions, walk
 from harness.language.source import parse
 from harness.ops import dialect

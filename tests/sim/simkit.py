@@ -9,12 +9,12 @@ import textwrap
 from dataclasses import dataclass, field
 
 import torch
+from ir_verifier import verify
 
 from harness import RunConfig, TensorSpec, standin
 from harness.core.config import resolve_config
 from harness.core.finding import CaseError
 from harness.engines.embedded import EmbeddedEngine
-from harness.ir.verifier import verify
 from harness.language.entry import Front
 from harness.language.parameters import annotation_of
 from harness.language.source import parse
