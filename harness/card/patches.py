@@ -80,7 +80,8 @@ def _as_patched(tile: Any, items: list[int]) -> Patched | None:
         return tile
     if isinstance(tile, Partial) and tile.valid == tile.data.shape:
         return Patched(items, tile.valid, tile.data.dtype, (_Patch(items, (), tile.data[None], tile.undef),))
-    if type(tile) is not np.ndarray and not (isinstance(tile, Varying) and tile.is_stacked):
+    is_stack = isinstance(tile, Varying) and (tile.is_stacked or (type(tile) is Varying and tile.array is not None))
+    if type(tile) is not np.ndarray and not is_stack:
         return None
     stack: Any = tile.array if isinstance(tile, Varying) else tile[None]
     return Patched(items, stack.shape[1:], stack.dtype, (_Patch(items, (), stack),))

@@ -25,8 +25,8 @@ _EXACT_DEPTH = 1024  # FP32 holds every sum of this many products of INT8.
 _FEW_ROWS = 16  # With no more on the left, much of the time goes into packing a large, transposed right operand.
 _LARGE = 16384  # Elements of such an operand.
 _PACKING = 16  # Converting and packing the right operand costs as much as this many more rows on the left.
-_WORTH_A_CALL, _WORTH_A_THREAD = 1 << 21, 1 << 26  # Multiplications. Iterations with fewer share a call of NumPy.
-_WORTH_INT8 = 1 << 24  # Those of a batch, from which `card.int8` is asked.
+_WORTH_A_CALL, _WORTH_A_THREAD = 1 << 21, 1 << 24  # Multiplications. Iterations with fewer share a call of NumPy.
+_WORTH_A_POOL = 1 << 27  # Those of a run so far, from which it pays to start its threads.
 _MOST_CONVERTED = 1 << 20  # Elements of the right operands of one run.
 _LONGEST_CHAIN = 64  # Products that may wait, each holding its operands.
 
@@ -166,7 +166,7 @@ def _as_one_int8_product(steps: Sequence[_Step], size: int) -> tuple[Callable[[i
     right, one, rows = rights[0], _first(rights[0]), len(_first(lefts[0]))
     if not isinstance(right, Lazy) or {one.dtype, *(_first(each).dtype for each in lefts)} != {np.dtype(np.int8)}:
         return None
-    if _work(steps) * size < _WORTH_INT8 or any(_distances(*x) != _adjoining(steps[0]) for x in pairwise(steps)):
+    if _work(steps) * size < _WORTH_A_THREAD or any(_distances(*x) != _adjoining(steps[0]) for x in pairwise(steps)):
         return None
     memory, starts, _ = right.source
     deep: Data = np.ndarray((len(steps) * len(one), one.shape[1]), np.int8, memory, starts[0], one.strides)
@@ -231,7 +231,9 @@ class Accumulators(Varying):
             products.compute(self._threads)
             return sums if self.start is None else sums + self.start.reshape(-1, rows, columns)
         work, result = _work(self.steps), np.empty((self._size, rows, columns), dtype)
-        threads = self._threads if work * self._size >= _WORTH_A_THREAD else Threads(1)
+        self._threads.multiplications += work * self._size
+        is_shared = work * self._size >= _WORTH_A_THREAD and self._threads.multiplications >= _WORTH_A_POOL
+        threads = self._threads if is_shared else Threads(1)
         runs = list(_runs(self.steps, dtype))
         together = max(1, _WORTH_A_CALL * len(runs) // work)
 

@@ -25,6 +25,7 @@ class Threads:
 
     def __init__(self, count: int) -> None:
         self.count = count
+        self.multiplications = 0  # In the float products of the run's batches so far.
         self._pool: ThreadPool | None = None
 
     def map(self, work: Callable[[int], T], size: int) -> list[T]:

@@ -56,7 +56,8 @@ def _times(stmt: nodes.Apply) -> tuple[float, float]:
         return 40, 10 - size / 16384  # The plain one is checked for races on its own.
     if stmt.effects.machine:
         return 12, 3 - (size / 4096 if size <= LARGEST_GATHERED else 0)  # A batch copies a small tile once more.
-    return 5, 1.5 - (0 if unit is Unit.MEMORY else size / 8192)  # A stack falls out of the nearest cache.
+    is_stacked = unit is not Unit.MEMORY and Var in map(type, stmt.inputs)
+    return 5, 1.5 - is_stacked * size / 8192  # A stack falls out of the nearest cache.
 
 
 def _most(stmt: nodes.Apply) -> int:

@@ -39,7 +39,7 @@ def test_large_products_share_threads_and_keep_their_bits():
     with (
         mock.patch.object(torch, "get_num_threads", return_value=16),
         mock.patch("harness.sim.run.share_of_cores", return_value=3),
-        mock.patch.object(products, "_WORTH_A_THREAD", 1 << 24),
+        mock.patch.object(products, "_WORTH_A_POOL", 0),
         mock.patch.object(ThreadPool, "submit", autospec=True, side_effect=ThreadPool.submit) as submit,
     ):
         ran, batches = same_both_ways(f"{shapes}, y: pl.Out[pl.Tensor[[16, 512], pl.FP32]]", body, {})
@@ -104,7 +104,7 @@ def int8_chain(values, is_turned, row="0", depth=2560, step=128):
     w = torch.tensor(values, dtype=torch.int8)[picks]
     int8._is_exact.cache_clear()
     with (
-        mock.patch.multiple(products, _WORTH_A_THREAD=0, _WORTH_INT8=0),
+        mock.patch.multiple(products, _WORTH_A_THREAD=0, _WORTH_A_POOL=0),
         mock.patch.object(int8, "int8_product", side_effect=int8.int8_product) as product,
     ):
         same_both_ways(f"{INT8_OPERANDS}, y: pl.Out[pl.Tensor[[64, 160], pl.INT32]]", body, {"a": w[:64], "w": w})
@@ -140,7 +140,7 @@ def test_int8_products_by_one_weight_are_made_as_one(column, calls, after):
         """
     outputs = "y: pl.Out[pl.Tensor[[48, 512], pl.INT32]], z: pl.InOut[pl.Tensor[[48, 512], pl.FP32]]"
     with (
-        mock.patch.multiple(products, _WORTH_A_THREAD=0, _WORTH_INT8=0),
+        mock.patch.multiple(products, _WORTH_A_THREAD=0, _WORTH_A_POOL=0),
         mock.patch.object(int8, "_is_exact", return_value=True),
         mock.patch.object(int8, "int8_product", side_effect=int8.int8_product) as product,
     ):

@@ -441,3 +441,17 @@ def test_a_batch_of_tasks_fills_an_array_of_their_ids(wanted, is_batched, races)
         """
     ran, batches = same_both_ways(TENSORS, body, GIVEN)
     assert (bool(batches), bool(ran.findings)) == (is_batched, races), ran.text
+
+
+def test_a_large_tile_that_all_blocks_start_from_does_not_count_against_a_batch():
+    body = """
+        for i in pl.spmd(64):
+            stage = pl.full([64, 512], dtype=pl.FP32, value=0.0)
+            for k in pl.range(64):
+                stage[k : k + 1, :] = x[i + k : i + k + 1, :]
+            y[i : i + 1, :] = stage[63:64, :]
+        return y
+        """
+    with mock.patch.object(Speculation, "commit", autospec=True, side_effect=Speculation.commit) as commit:
+        simulate("x: pl.Tensor[[128, 512], pl.FP32], y: pl.Out[pl.Tensor[[64, 512], pl.FP32]]", body).clean()
+    assert commit.call_count == 1
