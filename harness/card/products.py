@@ -33,8 +33,18 @@ _LONGEST_CHAIN = 64  # Products that may wait, each holding its operands.
 
 def multiply_floats(a: Data, b: Data) -> Data:
     dtype = np.float64 if a.itemsize == 8 else np.float32  # FP64 comes only from a wide run.
-    is_ready = a.ndim == 2 and a.dtype == dtype and a.strides[0] > a.strides[1] == a.itemsize and b.shape[-1] > 1
-    return np.ascontiguousarray(_contract(a if is_ready else np.ascontiguousarray(a, dtype), _packed(b, dtype)))
+    if _lies_by_rows(a, dtype) and _lies_by_rows(b, dtype) and not np.may_share_memory(a, b):
+        product: Data = a @ b
+        return product
+    return np.ascontiguousarray(_contract(np.ascontiguousarray(a, dtype), _packed(b, dtype)))
+
+
+def _lies_by_rows(operand: Data, dtype: type[np.floating[Any]]) -> bool:
+    """Whether it is a matrix that BLAS takes where it lies, untransposed."""
+    if operand.dtype.type is not dtype or operand.ndim != 2:
+        return False
+    down, across = operand.strides
+    return down > across == operand.itemsize and operand.shape[1] > 1
 
 
 def multiply_integers(a: Data, b: Data) -> Data:

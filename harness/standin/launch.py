@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -170,10 +171,12 @@ def _why_undefined(execution: Execution, on_card: Mapping[str, DeviceTensor]) ->
 
 
 def _copy_back(tensor: torch.Tensor, output: torch.Tensor, undefined: torch.Tensor | None) -> None:
-    integer = _INTEGERS[tensor.itemsize]  # Torch cannot copy or fill every dtype.
-    words = tensor.detach().view(integer)
-    with one_torch_thread(tensor.numel()):
-        words.copy_(output.view(integer))
-        if undefined is not None:
-            poison = bytes([0xFF if tensor.is_floating_point() else _POISON] * tensor.itemsize)
+    """Both are contiguous, and of one size. Torch's own copy would wake its threads."""
+    ctypes.memmove(tensor.data_ptr(), output.data_ptr(), min(tensor.nbytes, output.nbytes))
+    if not tensor.is_inference():
+        torch.autograd.graph.increment_version(tensor)
+    if undefined is not None:
+        words = tensor.detach().view(_INTEGERS[tensor.itemsize])
+        poison = bytes([0xFF if tensor.is_floating_point() else _POISON] * tensor.itemsize)
+        with one_torch_thread(tensor.numel()):
             words.masked_fill_(undefined, int.from_bytes(poison, "big", signed=True))

@@ -105,6 +105,21 @@ def test_a_call_writes_in_place_with_defaults_and_keywords():
     assert torch.equal(out, 3 * X)
 
 
+def test_autograd_knows_that_a_call_has_written_its_output():
+    out = torch.ones(16, 16)
+    loss = (X.clone().requires_grad_() * out).sum()
+    scale(X, out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_call_writes_a_part_of_a_tensor_that_was_made_for_inference():
+    with torch.inference_mode():
+        out = torch.zeros(48, 16)
+    scale(X, out[16:32])
+    assert torch.equal(out, torch.cat([0 * X, 2 * X, 0 * X]))
+
+
 @pytest.mark.pypto_version("2026-08")
 def test_the_cache_has_an_entry_for_each_shape_dtype_scalar_and_platform():
     calls = [(X, {}), (X + 1, {}), (X[:8], {}), (X.half(), {}), (X, {"by": -0.0}), (X, {"by": 0.0})]
