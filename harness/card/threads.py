@@ -59,16 +59,16 @@ class Threads:
 
 
 @cache
-def _libraries(api: str) -> Any:
-    """They are looked for at the first run, when torch has loaded its own."""
-    return _libraries("").select(user_api=api) if api else ThreadpoolController()
+def libraries(api: str) -> Any:
+    """They are looked for once, which must be after torch has loaded its own."""
+    return libraries("").select(user_api=api) if api else ThreadpoolController()
 
 
 def one_torch_thread(size: float = math.inf) -> AbstractContextManager[object]:
     """For this thread's torch calls on `size` elements. After each, OpenMP's threads would spin on a run's cores."""
     if size <= _SHARED_OUT:
         return nullcontext()
-    limit: AbstractContextManager[object] = _libraries("openmp").limit(limits=1)
+    limit: AbstractContextManager[object] = libraries("openmp").limit(limits=1)
     return limit
 
 
@@ -85,7 +85,7 @@ class _OneBlasThread:
     def __call__(self) -> Iterator[None]:
         with self._lock:
             if not self._runs:
-                self._limit.enter_context(_libraries("blas").limit(limits=1))
+                self._limit.enter_context(libraries("blas").limit(limits=1))
             self._runs += 1
         try:
             yield

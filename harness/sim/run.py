@@ -21,7 +21,7 @@ from harness.card.ranks.cards import Cards
 from harness.card.ranks.host import Session
 from harness.card.rings import Rings
 from harness.card.scheduler import Deadlock
-from harness.card.threads import Threads, one_blas_thread
+from harness.card.threads import Threads, libraries, one_blas_thread
 from harness.card.undefined import Origins, UndefinedSource
 from harness.card.values import Data
 from harness.core.config import RunConfig
@@ -36,6 +36,8 @@ from harness.ir.types import TensorType
 from harness.ops.deadline import NEVER, Deadline, uncollected
 from harness.sim.listeners import Listener, RunView, dispatcher_of, taking_turns
 from harness.sim.lower import Lowered, Lowering, positions
+
+libraries("blas")  # With the imports, so that the processes that are forked from this one need not look again.
 
 
 class Control:
