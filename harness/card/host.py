@@ -70,9 +70,9 @@ class Resident:
     def buffer(self, name: str, written: bool, table: Origins, dtype: np.dtype[Any]) -> Buffer:
         """One that is `written` gets this `dtype`."""
         origin = table.number(*self.source) if self.undefined is not None and self.undefined.any() else 0
-        # Loads take a buffer that is not writable to be wholly defined.
         with np.errstate(invalid="ignore"):  # Undefined memory may hold signalling NaNs.
             data = self.data.astype(dtype) if written else self.data.view()
+        # Loads take a buffer that is not writable to be wholly defined.
         buffer = Buffer(name, data, None, written or bool(origin))
         buffer.data.flags.writeable = written
         if self.undefined is None or not origin:

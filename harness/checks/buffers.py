@@ -32,7 +32,7 @@ class TileBuffer:
     slot: tuple[str, int] | None = None  # Of a declared allocation, which has the bytes.
 
 
-def _round_up(number: int, unit: int) -> int:
+def round_up(number: int, unit: int) -> int:
     return -(-number // unit) * unit
 
 
@@ -110,7 +110,7 @@ class Buffers:
     def _buffer(self, stmt: Stmt, space: MemorySpace, size: int, what: str) -> TileBuffer:
         if space is Vec and stmt in self._halved:
             size, what = size // 2, f"half of {what}"
-        return TileBuffer(space, _round_up(size, ADDRESS_BYTES), stmt.loc, what)
+        return TileBuffer(space, round_up(size, ADDRESS_BYTES), stmt.loc, what)
 
     def _add_tile(self, stmt: Stmt, tile: Var) -> None:
         type, space = tile.type, self.placed.space(tile)
@@ -119,7 +119,7 @@ class Buffers:
             return
         if space is Acc:
             rows = type.shape[-2] if len(type.shape) > 1 else 1
-            size = size // rows * _round_up(rows, self.placed.arch.accumulator_rows.get(type.dtype, 16))
+            size = size // rows * round_up(rows, self.placed.arch.accumulator_rows.get(type.dtype, 16))
         self.of[tile] = self._buffer(stmt, space, size, f"{tile.name!r}, a {type}" if tile.name else f"a {type}")
 
     def _is_cut_up(self, tile: Var) -> bool:

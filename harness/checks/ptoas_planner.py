@@ -7,10 +7,10 @@ ring of a pipe, must then fit in a gap.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from harness.checks.buffers import Buffers, TileBuffer
+from harness.checks.buffers import Buffers, TileBuffer, round_up
 from harness.checks.planner import Lifetime, Timeline
 from harness.checks.tiles import is_load, operands
 from harness.ir.enums import ForKind, MemorySpace
@@ -83,12 +83,12 @@ def plan(timeline: PtoasTimeline, buffers: Buffers) -> PtoasPlan:
     unused = _unused_scratch(buffers)
     lifetimes = [each for each in timeline.of(space) if each.buffer.size and each.buffer not in unused]
     slotted = [each for each in timeline.slots if each.space is space]
-    sizes = sum(_aligned(each.buffer.size) * timeline.slots.get(each.buffer, 1) for each in lifetimes)
-    sizes += timeline.uncounted
+    size_of = {x: round_up(x.buffer.size, _ALIGNMENT) * timeline.slots.get(x.buffer, 1) for x in lifetimes}
+    sizes = sum(size_of.values()) + timeline.uncounted
     if buffers.mixed and placed.arch.pipes_take_both_lanes and halving(placed.kernel) is None:
         sizes *= 2  # The idle lane gets a copy of the code, with tiles of its own.
     is_reusing = sizes >= placed.capacity(space) + WITHHELD
-    taken, least = _first_fit(lifetimes, timeline.slots) if is_reusing else ([(0, sizes)], sizes)
+    taken, least = _first_fit(size_of) if is_reusing else ([(0, sizes)], sizes)
     for each in buffers.set_aside(space):
         least += each.size
         start = _lowest_gap(taken, each.size)
@@ -105,10 +105,6 @@ def _unused_scratch(buffers: Buffers) -> set[TileBuffer]:
     }
 
 
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
-
-
 def _lowest_gap(taken: Sequence[tuple[int, int]], size: int) -> int:
     start = 0
     for low, high in sorted(taken):
@@ -118,12 +114,11 @@ def _lowest_gap(taken: Sequence[tuple[int, int]], size: int) -> int:
     return start
 
 
-def _first_fit(lifetimes: Sequence[Lifetime], slots: dict[TileBuffer, int]) -> tuple[list[tuple[int, int]], int]:
+def _first_fit(size_of: Mapping[Lifetime, int]) -> tuple[list[tuple[int, int]], int]:
     """The addresses of each tile, and the most bytes that are live. A tile is live for whole statements."""
     taken, live, most = [], list[tuple[int, tuple[int, int]]](), 0
-    for each in sorted(lifetimes, key=lambda each: each.start):
+    for each, size in sorted(size_of.items(), key=lambda pair: pair[0].start):
         live = [(last, where) for last, where in live if last >= each.start // 3]
-        size = _aligned(each.buffer.size) * slots.get(each.buffer, 1)
         start = _lowest_gap([where for _, where in live], size)
         taken.append((start, start + size))
         live.append((each.end // 3, taken[-1]))

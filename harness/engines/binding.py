@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from copy import copy
-from ctypes import c_float
 from numbers import Integral, Real
 from typing import NamedTuple
 
@@ -162,8 +161,8 @@ def _unequal_extents(entry: Entry, specs: dict[str, Spec], noun: str) -> Iterato
     """A warning only: the real toolchain lets this through, and takes the first."""
     seen: dict[str, tuple[int, str]] = {}
     for parameter in entry.parameters:
-        spec, is_dynamic = specs[parameter.name], str in map(type, parameter.shape or ())
-        given = logical_shape(spec) if is_dynamic and isinstance(spec, TensorSpec) else ()
+        spec = specs[parameter.name]
+        given = logical_shape(spec) if isinstance(spec, TensorSpec) else ()
         for symbol, extent in zip(parameter.shape or (), given, strict=False):
             if isinstance(symbol, str) and symbol:
                 first, owner = seen.setdefault(symbol, (extent, spec.name))
@@ -234,10 +233,7 @@ def _why_not_a_float(value: int | float, dtype: DataType) -> str | None:
     if abs(value) == math.inf or value != value:
         return None
     try:
-        if dtype is DataType.FP32:
-            rounded = c_float(float(value)).value
-        else:
-            rounded = torch.tensor(float(value), dtype=torch.float64).to(dtype.torch_dtype).item()
+        rounded = torch.tensor(float(value), dtype=torch.float64).to(dtype.torch_dtype).item()
     except OverflowError:
         rounded = math.inf
     return f"rounds it to {rounded}" if not math.isfinite(rounded) or (value and not rounded) else None

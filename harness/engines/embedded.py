@@ -193,11 +193,11 @@ class Simulation:
         ]
         if purpose == "test":
             self.options.session.calls.clear()
-            options = replace(self.options, listeners=self._listeners(), control=control)
+            options = replace(self.options, listeners=self._listeners())
         else:
-            options = self.options.for_rerun(purpose=purpose, listeners=self.options.listeners, control=control)
+            options = self.options.for_rerun(purpose=purpose, listeners=self.options.listeners)
         started = time.perf_counter()
-        outcome = run_confirming(self.executable, arguments, options)
+        outcome = run_confirming(self.executable, arguments, replace(options, control=control))
         seconds = time.perf_counter() - started
         views: dict[str, View] = {}
         execution = Execution({}, f"embedded simulator of {self.program.arch}", outcome.findings)
@@ -207,7 +207,6 @@ class Simulation:
             self._collect(execution, spec, view, tensors[spec.name], outcome.origins)
         execution.parameters, execution.changed = self._parameters(), self._changed(arguments, outcome)
         scalars = {index: spec.value for index, spec in enumerate(self.specs) if isinstance(spec, ScalarSpec)}
-        options = replace(options, control=None) if control else options
         execution.wide = WideLaunch(self.executable, arguments, scalars, options, seconds, self._outputs)
         explainer = self._explainer(arguments, seconds, views, execution.wide)
         execution.explainer, execution.trace = explainer, explainer.trace

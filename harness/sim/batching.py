@@ -185,7 +185,7 @@ class BatchedBody:
 
     def _left_over(self, machine: Machine, steps: range, run: Callable[[range], Speculation]) -> Iterator[int]:
         may_batch = machine.batches and machine.races is machine.detector
-        while may_batch and self not in machine.unbatchable and FEWEST <= len(steps) >= self.fewest:
+        while may_batch and self not in machine.unbatchable and len(steps) >= FEWEST and len(steps) >= self.fewest:
             if time.monotonic() > machine.deadline:
                 break
             size = -(-len(steps) // -(-len(steps) // self._summary.most))  # The last is as large as the others.

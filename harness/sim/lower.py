@@ -344,7 +344,7 @@ class Lowered:
             if arrays:
                 yield f"held = {{**locals()}}; r = {name}.iterations(m, {steps}, held, {loops})"
                 yield "".join(f"{self._value(var)} = held[{self._value(var)!r}]; " for var in arrays) + "del held"
-            is_long = f"{FEWEST} <= len(r := {steps}) >= {name}.fewest"
+            is_long = f"len(r := {steps}) >= {FEWEST} and len(r) >= {name}.fewest"
             steps = "r" if arrays else f"{name}.iterations(m, r, locals(), {loops}) if {is_long} else r"
         start = len(self._lines)
         yield f"for {self._value(loop.index)} in ({steps}):"

@@ -171,8 +171,9 @@ def _why_undefined(execution: Execution, on_card: Mapping[str, DeviceTensor]) ->
 
 
 def _copy_back(tensor: torch.Tensor, output: torch.Tensor, undefined: torch.Tensor | None) -> None:
-    """Both are contiguous, and of one size. Torch's own copy would wake its threads."""
-    ctypes.memmove(tensor.data_ptr(), output.data_ptr(), min(tensor.nbytes, output.nbytes))
+    """Torch's own copy would wake its threads."""
+    assert tensor.is_contiguous() and output.is_contiguous() and tensor.nbytes == output.nbytes
+    ctypes.memmove(tensor.data_ptr(), output.data_ptr(), tensor.nbytes)
     if not tensor.is_inference():
         torch.autograd.graph.increment_version(tensor)
     if undefined is not None:
